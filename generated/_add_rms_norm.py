@@ -156,40 +156,36 @@ def add_rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    m_unfold = kl.unfold(m, x_stride_0)
-    n_shift = m_unfold % PEEL
-    n_2 = n - n_shift if PEEL > 1 else n
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
-    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        m_unfold_2 = kl.unfold(m, residual_stride_0)
-        residual_ptrs = residual_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * residual_stride_1
+        residual_ptrs = (
+            residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n_sector * residual_stride_1
+        )
         kl.prefetch(residual_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
-    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    m_unfold_2 = kl.unfold(m, residual_stride_0)
-    residual_ptrs = residual_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + n * residual_stride_1
-    residual = kl.load_row(residual_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    residual_ptrs = residual_ptr + kl.multiple_of(kl.unfold(m, residual_stride_0), ALIGN) + n * residual_stride_1
+    residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
     # let z = T(x[m, n] + residual[m, n])
     z = (x + residual).to(T).to(tl.float32)
@@ -199,12 +195,12 @@ def add_rms_norm_row(
     tl.debug_barrier()
 
     # residual[m, n] = z
-    kl.store_row(residual_ptrs, z.to(T), m_mask, n_tile, EVICT_STORES)
+    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
     total_plus_eps = total / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) + eps
     x_out = ((z * tl.rsqrt(total_plus_eps)).to(T).to(tl.float32) * w).to(T)
-    kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
+    tl.store(x_ptrs, x_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -282,4 +278,4 @@ def add_rms_norm_looped(
         kl.store_row(x_ptrs, x_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="165c67884d25")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="b8c66ead5fcd")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="add_rms_norm",
-    digest="165c67884d25",
+    digest="b8c66ead5fcd",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -646,7 +646,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="b52dd4e95bde",
+            digest="a61a52a8dd51",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -686,54 +686,29 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
-                        " 0 else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
-                        " 0 else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
                         " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
-                        " 0 else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 =="
-                        " 0 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + float(N * bytes_of(W)) +"
-                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part20 /"
-                " rate.clock, estimate.part26, (estimate.part27 *"
-                " (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part20 / rate.clock + estimate.part26 + estimate.part29))"
+                " (0.0 + estimate.part0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part18 /"
+                " rate.clock, estimate.part23, (estimate.part24 *"
+                " (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -761,88 +736,76 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.residual == 1 and aligned.residual > 0 and folded2.residual >= 0"
-                        " and folded2.residual % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        "max(0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
+                        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part8",
                     (
-                        "max(1 if estimate.part7 > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                        " and stride1.w == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
-                        " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part9", "min(estimate.part7, 16 // bytes_of(T))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part7 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)), estimate.part9)"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part11",
+                    "estimate.part9",
                     (
                         "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and estimate.part7 - 1 == 0 else next_power_of_2(N)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part12",
-                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part10",
+                    "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
-                ("estimate.part14", "cdiv(cdiv(max(N, 1), estimate.part11) * estimate.part11, estimate.part13)"),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
+                ("estimate.part12", "cdiv(cdiv(max(N, 1), estimate.part9) * estimate.part9, estimate.part11)"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        " next_power_of_2(N))))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.residual, M) < 16"
+                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
+                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.residual, N) < 16"
+                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
-                        " next_power_of_2(N))))"
+                        "min(min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.residual, M) < 16"
-                        " else gcd(16, stride1.residual, M), 16, 16 // bytes_of(T)) if folded2.residual == 1"
-                        " else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.residual, N) < 16"
-                        " else gcd(16, folded2.residual, N), 16, 16 // bytes_of(T)) if stride1.residual == 1"
-                        " else 1, next_power_of_2(N)), estimate.part9)"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12 * estimate.part13) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12 * estimate.part13, estimate.part12))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    (
-                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
-                        " if stride1.w == 1 else 1, next_power_of_2(N))"
-                    ),
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part18",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14 * estimate.part15) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14 * estimate.part15, estimate.part14))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part5) * 1.0 /"
                         " 1.0 + estimate.part4 * (1.0 + fitted.nest_load_run / estimate.part6) * 1.0 / 1.0 +"
@@ -852,65 +815,58 @@ DESCRIPTION = runtime.Description(
                         " if float(N * bytes_of(W)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / estimate.part6) + estimate.part4 *"
                         " (1.0 + fitted.nest_store_run / estimate.part5)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part21",
-                    "fitted.nest_peeled * float(estimate.part14 * estimate.part15) if estimate.part7 > 1 else 0.0",
+                    "estimate.part19",
+                    "fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part8)) / 1.0",
                 ),
+                (
+                    "estimate.part20",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part10"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12 * estimate.part13))) / 1.0"
+                    ),
+                ),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
                 (
                     "estimate.part22",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10)) +"
-                        " estimate.part21) / 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 * 17 + estimate.part12 + estimate.part12 *"
+                        " estimate.part13 * 10) + (0.0 + estimate.part19 + estimate.part20 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part12))) / 1.0 + estimate.part20 + estimate.part19) +"
+                        " (0.0 + float(estimate.part13) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part16)) +"
-                        " estimate.part21 + (0.0 if min(estimate.part16,"
-                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0"
-                    ),
-                ),
-                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 * 17 + estimate.part14 + estimate.part14 *"
-                        " estimate.part15 * 10) + (0.0 + estimate.part22 + estimate.part23 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0 + estimate.part23 + estimate.part22) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part24 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part24",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4 + estimate.part2 * float(bytes_of(W))),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -926,7 +882,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -963,125 +918,34 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1"
-                        ),
                         "next_power_of_2(N)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.residual)"
+                            "0 if stride1.x == 1 and stride1.residual == 1 and stride1.w == 1 and N > 0"
+                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.residual)"
                             " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) *"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
                             " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)), N)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) *"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
                             " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) -"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
                             " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N))"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N)) *"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
                             " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                            " if next_power_of_2(N) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(N))"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.residual == 1 and aligned.residual > 0"
-                            " and folded2.residual >= 0 and folded2.residual % (16 // bytes_of(T)) == folded2.x %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.x == 1 and stride1.residual == 1"
-                            " and stride1.w == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.residual)"
-                            " if gcd(16, N, folded2.x, folded2.residual) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

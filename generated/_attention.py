@@ -1354,6 +1354,7 @@ def attention_hopper_consumer(
             row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
@@ -1404,7 +1405,7 @@ def attention_hopper_consumer(
                     p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
                     step_sum = hopper.partial_sum(p_2)
                     p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1422,7 +1423,7 @@ def attention_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -1652,4 +1653,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="1f8795b5c0be")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="c29323a3890e")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention_backward_delta",
-    digest="a51e208da347",
+    digest="25c5d28ea638",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -550,7 +550,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="4065eef3c113",
+            digest="607c1cea0a95",
             applies=(
                 "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
                 " and (stride4.o == stride2.o * G * R * I or B == 1)"
@@ -599,36 +599,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -636,13 +615,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
                 " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part2 * estimate.part19 / rate.clock, estimate.part25,"
-                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
+                " rate.memory, estimate.part2 * estimate.part18 / rate.clock, estimate.part23,"
+                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
             ),
             terms=(
                 ("launch.elements", "tile.b_h_i * next_power_of_2(E)"),
@@ -661,80 +640,69 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.do, estimate.part0) < 16"
+                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
+                        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part8",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part7 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part6, 8))"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part9",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(E)"
-                    ),
+                    "max(min(estimate.part7, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
                 ),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
                 (
-                    "estimate.part10",
-                    "max(min(estimate.part8, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
-                (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "cdiv(tile.b_h_i, min(tile.b_h_i,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part10, next_power_of_2(E))))"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
                     ),
+                ),
+                (
+                    "estimate.part12",
+                    "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
                 ),
                 (
                     "estimate.part13",
-                    "cdiv(cdiv(max(E, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
-                ),
-                (
-                    "estimate.part14",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.o, estimate.part0) < 16"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.o, estimate.part0) < 16"
                         " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part7 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part6, 8))"
+                        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part15", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
-                ("estimate.part16", "min(estimate.part15 if stride1.dlse == 1 else 1, tile.b_h_i)"),
+                ("estimate.part14", "min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"),
+                ("estimate.part15", "min(estimate.part14 if stride1.dlse == 1 else 1, tile.b_h_i)"),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part11))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) + ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13, estimate.part12))) + 1.0"
-                    ),
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0),"
@@ -748,53 +716,52 @@ DESCRIPTION = runtime.Description(
                         " 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "fitted.nest_peeled * float(estimate.part13) if estimate.part6 > 1 else 0.0"),
-                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                ("estimate.part22", "min(estimate.part15 if stride1.delta == 1 else 1, tile.b_h_i)"),
-                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                ("estimate.part20", "min(estimate.part14 if stride1.delta == 1 else 1, tile.b_h_i)"),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
+                (
+                    "estimate.part22",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 3 + estimate.part12 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) +"
+                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h_i, config.warps *"
+                        " gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0 if given.dlse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0) +"
+                        " (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part22 / rate.lanes / rate.clock"
+                    ),
+                ),
                 (
                     "estimate.part24",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 3 + estimate.part13 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) + estimate.part20)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
-                        " estimate.part20 + (0.0 if min(estimate.part14,"
-                        " cdiv(next_power_of_2(E) * tile.b_h_i, config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part21)) / 1.0 if given.dlse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part21)) / 1.0) +"
-                        " (0.0 + float(estimate.part12) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part24 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5 + estimate.part5 +"
                         " (1.0 * estimate.part4 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -809,7 +776,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_prologue", "40.1"),
@@ -852,101 +818,32 @@ DESCRIPTION = runtime.Description(
                         "tile.b_h_i",
                         "next_power_of_2(E)",
                         (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
                         "given.dlse",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -1988,7 +1885,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="e2aa9f54139e",
+            digest="214087f75d8c",
             preferred=(
                 "next_power_of_2(E) <= 16384 and not"
                 " ((stride4.do == stride2.do * G * R * I or B == 1)"
@@ -2065,47 +1962,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
                         " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) > 16384 *"
-                        " gpu.sms and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h *"
-                        " tile.i * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -2113,13 +1978,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
                 " (float(estimate.part0 * 4) if given.dlse else 0.0) + (0.0 + float(estimate.part0 * 4))) /"
-                " rate.memory, estimate.part37, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
-                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part44 + estimate.part47))"
+                " rate.memory, estimate.part35, estimate.part41,"
+                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part40 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
+                " + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part35 + estimate.part41 + estimate.part44))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
@@ -2132,136 +1997,123 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
                 ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"),
                 ("estimate.part8", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do)"),
+                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
                 (
                     "estimate.part10",
                     (
-                        "8 if estimate.part9 < 8 and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                        " and estimate.part9 == 1 and next_power_of_2(E) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                        " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part9"
+                        " if estimate.part9 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part11", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
+                ("estimate.part11", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "max(1 if estimate.part10 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+                        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8)"
+                        " if stride4.do == 1 else 1, tile.b),"
+                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
+                        " if stride3.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.i),"
+                        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
                 (
                     "estimate.part16",
                     (
-                        "max(min(min(estimate.part12 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part10 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) //"
+                        "max(min(estimate.part14, tile.b * tile.h * tile.i * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i *"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E))))"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h * tile.i"
+                        " * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i *"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
+                        " estimate.part19 * estimate.part20"
                     ),
                 ),
+                ("estimate.part22", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part23", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part25", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part22",
+                    "estimate.part26",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
-                        " * next_power_of_2(E))))"
+                        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+                        " if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
-                        " estimate.part21 * estimate.part22"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part26", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
                 (
                     "estimate.part28",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part30",
                     "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
                 ),
-                ("estimate.part31", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
+                ("estimate.part29", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
                 (
-                    "estimate.part32",
+                    "estimate.part30",
                     (
-                        "max(min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
+                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1"
+                        " else 1, tile.b), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
                         " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dlse == 1"
+                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1"
                         " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part33", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
+                ("estimate.part31", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
                 (
-                    "estimate.part34",
+                    "estimate.part32",
                     (
-                        "16.0 + (0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part33 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part20 * estimate.part21 * estimate.part22))) + 1.0"
+                        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) + (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part31 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part21, estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part33",
+                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part34",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
@@ -2287,66 +2139,65 @@ DESCRIPTION = runtime.Description(
                         " if stride2.delta == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part37", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "fitted.nest_peeled * float(estimate.part23) if estimate.part10 > 1 else 0.0"),
-                ("estimate.part39", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part40", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                ("estimate.part35", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part37", "gcd(16, stride3.delta, stride1.delta, G * R)"),
                 (
-                    "estimate.part41",
+                    "estimate.part38",
                     (
                         "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
                         " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride2.delta == 1"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride2.delta == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
                         " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
                 (
-                    "estimate.part43",
+                    "estimate.part40",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20 * estimate.part21 * estimate.part22 * 3 +"
-                        " estimate.part23 * 5) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part23, estimate.part16)) + estimate.part38) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28)) + estimate.part38 +"
-                        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part18 * estimate.part19 * estimate.part20 * 3 +"
+                        " estimate.part21 * 5) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
+                        " config.warps * gpu.warp_size)) == estimate.part16"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
+                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part36) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0"
                         " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
-                        " (0.0 + estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
+                        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, estimate.part36) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
+                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part41",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part42",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 + estimate.part6 + (estimate.part7 if given.dlse else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2361,7 +2212,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -2410,150 +2260,34 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "next_power_of_2(E)",
                         (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
                             " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
                             " else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)), E)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) -"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E))"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
                         "given.dlse",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -539,12 +539,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride1.b == 1 else N, operands.stride2.b"
                         " if operands.stride1.b == 1 else operands.stride1.b, bytes.b) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " ((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.n * tile.k) *"
-                        " ((fitted.gemm_split_f32 if (tile.n if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.n) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.n * tile.k) * (((fitted.gemm_split_f32"
+                        " if (tile.n if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.n) *"
                         " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -1076,8 +1077,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.n if launch.swap else tile.m) == 64"
                         " or (tile.n if launch.swap else tile.m) == 128"
-                        " and ((tile.m if launch.swap else tile.n) == 128"
-                        " or (tile.m if launch.swap else tile.n) == 192) else 'no'"
+                        " and (tile.m if launch.swap else tile.n) >= 128"
+                        " and (tile.m if launch.swap else tile.n) <= 192"
+                        " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -1110,10 +1112,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
-                        " * launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
-                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1370,25 +1377,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -1403,7 +1410,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.m if launch.swap else tile.n) // 2 <= 192"
+                ),
                 "tile.k * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -1443,7 +1455,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.a and (stride1.a == 1 and stride2.a * bytes.a % 16 == 0 or bytes_of(T) > 1"

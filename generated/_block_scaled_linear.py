@@ -567,4 +567,4 @@ def block_scaled_linear_hopper_merge(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="1a5128b68783")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="311d91f23336")

@@ -103,6 +103,7 @@ def block_scaled_linear_backward_dw_scale_attended_stream(
     M, N, row_tiles, split_u2, batch_count, group, g_count,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_I: tl.constexpr, BLOCK_I_REST: tl.constexpr, BLOCK_U2: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    w_desc, w_rest_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes attended, partial_sum."""
     if HEAD_MULTIPLE > 1:
@@ -142,6 +143,7 @@ def block_scaled_linear_backward_dw_scale_attended_stream(
     unmasked_hi = tl.minimum(128, N - 128 * u)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if end_step > first_step:
+        w_rest_from_u2_hi = tl.minimum(128 * u + u2_hi, N)
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = u2_lo + step * BLOCK_U2
             u2 = start + tl.arange(0, BLOCK_U2).to(INT)[None, :]
@@ -159,7 +161,10 @@ def block_scaled_linear_backward_dw_scale_attended_stream(
             u2_key_mask = u2_key < u2_hi
 
             # let block = sum(i < 128: x[m, t] * w[n, t])
-            w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
+            if w_desc is not None:
+                w = kl.tma_load_rows(w_desc, 128 * g * w_stride_1, w_stride_0, 128 * u + start, w_rest_from_u2_hi, 0)
+            else:
+                w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
             block = tl.dot(x, w.T, max_num_imprecise_acc=BLOCK_I if BLOCK_I < 128 else 128)
             if BLOCK_I_REST:
                 i_rest = BLOCK_I + tl.arange(0, BLOCK_I_REST).to(INT)[None, :]
@@ -168,7 +173,12 @@ def block_scaled_linear_backward_dw_scale_attended_stream(
                 t = 128 * g + i_rest
                 w_ptrs = w_ptr + (n * w_stride_0 + t * w_stride_1)
                 i_rest_mask = i_rest < 128
-                w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
+                if w_rest_desc is not None:
+                    w_rest = kl.tma_load_rows(
+                        w_rest_desc, 128 * g * w_stride_1, w_stride_0, 128 * u + start, w_rest_from_u2_hi, BLOCK_I
+                    )
+                else:
+                    w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
                 block = tl.dot(
                     x_rest, w_rest.T, block, max_num_imprecise_acc=BLOCK_I_REST if BLOCK_I_REST < 128 else 128
                 )
@@ -388,8 +398,7 @@ def block_scaled_linear_backward_dw_scale_staged_row_flat(
     attended_stride_0, attended_stride_1, attended_stride_2,
     N, K, M,
     INT: tl.constexpr, BLOCK_U_G: tl.constexpr, BLOCK_M: tl.constexpr, ALIGN: tl.constexpr, EVEN_M: tl.constexpr,
-    FULL_M: tl.constexpr, USED_M: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    FULL_M: tl.constexpr, USED_M: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """With attended in scratch from earlier launches, each row is read once and held in registers, with adjacent
     dimensions taken as one. Writes dw_scale."""
@@ -397,15 +406,12 @@ def block_scaled_linear_backward_dw_scale_staged_row_flat(
     u_g = pid_u_g * BLOCK_U_G + tl.arange(0, BLOCK_U_G).to(INT)[:, None]
     u_g_mask = u_g < tl.cdiv(N, 128) * (K // 128)
     m = tl.arange(0, BLOCK_M).to(INT)[None, :]
-    mask = ((m < kl.multiple_of(M, ALIGN)) | EVEN_M | (m < FULL_M)) & (m < USED_M)
-    attended_offset = u_g * attended_stride_1
-    m_shift = attended_offset % PEEL
-    m_mask, m_tile = kl.peel(mask, 0, m, m_shift, kl.multiple_of(M, ALIGN), PEEL)
+    m_mask = ((m < kl.multiple_of(M, ALIGN)) | EVEN_M | (m < FULL_M)) & (m < USED_M)
     kl.pdl_wait(OVERLAP)
 
     # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-    attended_ptrs = attended_ptr + kl.multiple_of(attended_offset, ROW_ALIGN) + m * attended_stride_2
-    attended = kl.load_row(attended_ptrs, u_g_mask & (0 < tl.cdiv(N, 128)), m_tile, "")
+    attended_ptrs = attended_ptr + kl.multiple_of(u_g * attended_stride_1, ALIGN) + m * attended_stride_2
+    attended = tl.load(attended_ptrs, u_g_mask & m_mask & (0 < tl.cdiv(N, 128)))
     total = tl.sum(tl.where(m_mask, attended, 0.0), 1, keep_dims=True)
     dw_scale_ptrs = dw_scale_ptr + u_g * dw_scale_stride_1
     tl.store(dw_scale_ptrs, total, u_g_mask & (0 < tl.cdiv(N, 128)), eviction_policy=EVICT_STORES)
@@ -533,8 +539,7 @@ def block_scaled_linear_backward_dw_scale_staged_row(
     attended_stride_0, attended_stride_1, attended_stride_2,
     g_tiles, N, K, M,
     INT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_M: tl.constexpr, FULL_M: tl.constexpr, USED_M: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_M: tl.constexpr, FULL_M: tl.constexpr, USED_M: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """With attended in scratch from earlier launches, each row is read once and held in registers. Writes dw_scale."""
     pid = tl.program_id(0).to(INT)
@@ -545,15 +550,14 @@ def block_scaled_linear_backward_dw_scale_staged_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < K // 128
     m = tl.arange(0, BLOCK_M).to(INT)[None, None, :]
-    mask = ((m < kl.multiple_of(M, ALIGN)) | EVEN_M | (m < FULL_M)) & (m < USED_M)
-    attended_offset = u * attended_stride_0 + g * attended_stride_1
-    m_shift = attended_offset % PEEL
-    m_mask, m_tile = kl.peel(mask, 0, m, m_shift, kl.multiple_of(M, ALIGN), PEEL)
+    m_mask = ((m < kl.multiple_of(M, ALIGN)) | EVEN_M | (m < FULL_M)) & (m < USED_M)
     kl.pdl_wait(OVERLAP)
 
     # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-    attended_ptrs = attended_ptr + kl.multiple_of(attended_offset, ROW_ALIGN) + m * attended_stride_2
-    attended = kl.load_row(attended_ptrs, u_mask & g_mask, m_tile, "")
+    attended_ptrs = (
+        attended_ptr + kl.multiple_of(u * attended_stride_0 + g * attended_stride_1, ALIGN) + m * attended_stride_2
+    )
+    attended = tl.load(attended_ptrs, u_mask & g_mask & m_mask)
     total = tl.sum(tl.where(m_mask, attended, 0.0), 2, keep_dims=True)
     dw_scale_ptrs = dw_scale_ptr + u * dw_scale_stride_0 + g * dw_scale_stride_1
     tl.store(dw_scale_ptrs, total, u_mask & g_mask, eviction_policy=EVICT_STORES)
@@ -1306,6 +1310,7 @@ def block_scaled_linear_backward_dw_scale_attended_2_stream(
     M, g_slab_start, N, row_tiles, split_u2, batch_count, group, g_count,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_I: tl.constexpr, BLOCK_I_REST: tl.constexpr, BLOCK_U2: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    w_desc, w_rest_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes attended_2, partial_sum."""
     if HEAD_MULTIPLE > 1:
@@ -1345,6 +1350,8 @@ def block_scaled_linear_backward_dw_scale_attended_2_stream(
     unmasked_hi = tl.minimum(128, N - 128 * u)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if end_step > first_step:
+        w_offset = 128 * (g_slab_start + g) * w_stride_1
+        w_rest_from_u2_hi = tl.minimum(128 * u + u2_hi, N)
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = u2_lo + step * BLOCK_U2
             u2 = start + tl.arange(0, BLOCK_U2).to(INT)[None, :]
@@ -1362,7 +1369,10 @@ def block_scaled_linear_backward_dw_scale_attended_2_stream(
             u2_key_mask = u2_key < u2_hi
 
             # let block = sum(i < 128: x[m, t] * w[n, t])
-            w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
+            if w_desc is not None:
+                w = kl.tma_load_rows(w_desc, w_offset, w_stride_0, 128 * u + start, w_rest_from_u2_hi, 0)
+            else:
+                w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
             block = tl.dot(x, w.T, max_num_imprecise_acc=BLOCK_I if BLOCK_I < 128 else 128)
             if BLOCK_I_REST:
                 i_rest = BLOCK_I + tl.arange(0, BLOCK_I_REST).to(INT)[None, :]
@@ -1371,7 +1381,12 @@ def block_scaled_linear_backward_dw_scale_attended_2_stream(
                 t = 128 * (g_slab_start + g) + i_rest
                 w_ptrs = w_ptr + (n * w_stride_0 + t * w_stride_1)
                 i_rest_mask = i_rest < 128
-                w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
+                if w_rest_desc is not None:
+                    w_rest = kl.tma_load_rows(
+                        w_rest_desc, w_offset, w_stride_0, 128 * u + start, w_rest_from_u2_hi, BLOCK_I
+                    )
+                else:
+                    w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
                 block = tl.dot(
                     x_rest, w_rest.T, block, max_num_imprecise_acc=BLOCK_I_REST if BLOCK_I_REST < 128 else 128
                 )
@@ -1523,78 +1538,6 @@ def block_scaled_linear_backward_dw_scale_attended_2_deep(
 
 
 @triton.jit(do_not_specialize=["g_slab_length", "split_m", "partial_sum_stride_0", "partial_sum_stride_1"])
-def block_scaled_linear_backward_dw_scale_slabs_g_split_flat_partials(
-    attended_2_ptr, partial_sum_ptr,
-    attended_2_stride_0, attended_2_stride_1, attended_2_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    m_part_tiles, N, M, g_slab_length, split_m,
-    INT: tl.constexpr, BLOCK_U_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    ALIGN: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_M: tl.constexpr, ROW_ALIGN: tl.constexpr,
-):
-    """For each slab of g in turn, with attended_2 in scratch from earlier launches, several programs share each row,
-    and their partial results are merged, with adjacent dimensions taken as one. Writes partial_sum."""
-    pid = tl.program_id(0).to(INT)
-    pid_u_g = pid // m_part_tiles
-    u_g = pid_u_g * BLOCK_U_G + tl.arange(0, BLOCK_U_G).to(INT)[:, None]
-    u_g_mask = u_g < tl.cdiv(N, 128) * g_slab_length
-    m_part = pid % m_part_tiles
-    kl.pdl_wait(OVERLAP)
-    m_first = m_part * BLOCK_M
-    m_end = m_first + BLOCK_M if ONE_M_TILE else kl.multiple_of(M, ALIGN) + (PEEL - 1)
-    m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
-    total_acc = tl.zeros((BLOCK_U_G, BLOCK_M), tl.float32)
-    m_lanes = tl.arange(0, BLOCK_M).to(INT)[None, :]
-    attended_2_offset = u_g * attended_2_stride_1
-    m_shift = attended_2_offset % PEEL
-    for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
-        m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
-        m_test = (m < kl.multiple_of(M, ALIGN)) | EVEN_M
-        m_mask, m_tile = kl.peel(m_test, m_start, m_lanes, m_shift, kl.multiple_of(M, ALIGN), PEEL)
-
-        # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-        attended_2_ptrs = (
-            attended_2_ptr + (kl.multiple_of(attended_2_offset, ROW_ALIGN) + m_start * attended_2_stride_2)
-            + m_lanes * attended_2_stride_2
-        )
-        attended_2 = kl.load_row(attended_2_ptrs, u_g_mask & (0 < tl.cdiv(N, 128)), m_tile, "")
-        total_acc = tl.where(m_mask, total_acc + attended_2, total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + u_g * partial_sum_stride_2
-    tl.store(partial_sum_ptrs, total, u_g_mask & (0 < tl.cdiv(N, 128)))
-
-
-@triton.jit(do_not_specialize=["split_m"])
-def block_scaled_linear_backward_dw_scale_slabs_g_split_flat_merge(
-    dw_scale_ptr, partial_sum_ptr,
-    dw_scale_stride_0, dw_scale_stride_1,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    g_tiles, N, g_slab_length, g_slab_start, split_m,
-    INT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes dw_scale."""
-    pid = tl.program_id(0).to(INT)
-    pid_u = pid // g_tiles
-    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, :, None]
-    u_mask = u < tl.cdiv(N, 128)
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
-    g_mask = (g < g_slab_length) | EVEN_G
-    m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None, None]
-    m_parts_mask = m_parts < split_m
-    kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = (
-        partial_sum_ptr + m_parts * partial_sum_stride_0 + u * partial_sum_stride_1 + g * partial_sum_stride_2
-    )
-    partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & u_mask & g_mask)
-
-    # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-    total = tl.sum(tl.where(m_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    dw_scale_ptrs = dw_scale_ptr + u * dw_scale_stride_0 + (g_slab_start + g) * dw_scale_stride_1
-    tl.store(dw_scale_ptrs, total, u_mask & g_mask)
-
-
-@triton.jit(do_not_specialize=["g_slab_length", "split_m", "partial_sum_stride_0", "partial_sum_stride_1"])
 def block_scaled_linear_backward_dw_scale_slabs_g_split_partials(
     attended_2_ptr, partial_sum_ptr,
     attended_2_stride_0, attended_2_stride_1, attended_2_stride_2,
@@ -1641,6 +1584,37 @@ def block_scaled_linear_backward_dw_scale_slabs_g_split_partials(
     tl.store(partial_sum_ptrs, total, u_mask & g_mask)
 
 
+@triton.jit(do_not_specialize=["split_m"])
+def block_scaled_linear_backward_dw_scale_slabs_g_split_merge(
+    dw_scale_ptr, partial_sum_ptr,
+    dw_scale_stride_0, dw_scale_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    g_tiles, N, g_slab_length, g_slab_start, split_m,
+    INT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes dw_scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_u = pid // g_tiles
+    u = pid_u * BLOCK_U + tl.arange(0, BLOCK_U).to(INT)[None, :, None]
+    u_mask = u < tl.cdiv(N, 128)
+    pid_g = pid % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
+    g_mask = (g < g_slab_length) | EVEN_G
+    m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None, None]
+    m_parts_mask = m_parts < split_m
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + m_parts * partial_sum_stride_0 + u * partial_sum_stride_1 + g * partial_sum_stride_2
+    )
+    partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & u_mask & g_mask)
+
+    # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
+    total = tl.sum(tl.where(m_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    dw_scale_ptrs = dw_scale_ptr + u * dw_scale_stride_0 + (g_slab_start + g) * dw_scale_stride_1
+    tl.store(dw_scale_ptrs, total, u_mask & g_mask)
+
+
 @triton.jit(do_not_specialize=["g_slab_length"])
 def block_scaled_linear_backward_dw_scale_slabs_g_row(
     dw_scale_ptr, attended_2_ptr,
@@ -1648,8 +1622,7 @@ def block_scaled_linear_backward_dw_scale_slabs_g_row(
     attended_2_stride_0, attended_2_stride_1, attended_2_stride_2,
     g_tiles, N, M, g_slab_start, g_slab_length,
     INT: tl.constexpr, BLOCK_U: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_M: tl.constexpr, FULL_M: tl.constexpr, USED_M: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_M: tl.constexpr, FULL_M: tl.constexpr, USED_M: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """For each slab of g in turn, with attended_2 in scratch from earlier launches, each row is read once and held in
     registers. Writes dw_scale."""
@@ -1661,15 +1634,15 @@ def block_scaled_linear_backward_dw_scale_slabs_g_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < g_slab_length
     m = tl.arange(0, BLOCK_M).to(INT)[None, None, :]
-    mask = ((m < kl.multiple_of(M, ALIGN)) | EVEN_M | (m < FULL_M)) & (m < USED_M)
-    attended_2_offset = u * attended_2_stride_0 + g * attended_2_stride_1
-    m_shift = attended_2_offset % PEEL
-    m_mask, m_tile = kl.peel(mask, 0, m, m_shift, kl.multiple_of(M, ALIGN), PEEL)
+    m_mask = ((m < kl.multiple_of(M, ALIGN)) | EVEN_M | (m < FULL_M)) & (m < USED_M)
     kl.pdl_wait(OVERLAP)
 
     # dw_scale[u, g] = sum(m: sum(u2 < 128 if n < N: dy[m, n] * block) * x_scale[m, g])
-    attended_2_ptrs = attended_2_ptr + kl.multiple_of(attended_2_offset, ROW_ALIGN) + m * attended_2_stride_2
-    attended_2 = kl.load_row(attended_2_ptrs, u_mask & g_mask, m_tile, "")
+    attended_2_ptrs = (
+        attended_2_ptr + kl.multiple_of(u * attended_2_stride_0 + g * attended_2_stride_1, ALIGN)
+        + m * attended_2_stride_2
+    )
+    attended_2 = tl.load(attended_2_ptrs, u_mask & g_mask & m_mask)
     total = tl.sum(tl.where(m_mask, attended_2, 0.0), 2, keep_dims=True)
     dw_scale_ptrs = dw_scale_ptr + u * dw_scale_stride_0 + (g_slab_start + g) * dw_scale_stride_1
     tl.store(dw_scale_ptrs, total, u_mask & g_mask, eviction_policy=EVICT_STORES)
@@ -1718,4 +1691,4 @@ def block_scaled_linear_backward_dw_scale_slabs_g_looped(
     tl.store(dw_scale_ptrs, total, u_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="41056ea94230")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="39fe1cb0153b")

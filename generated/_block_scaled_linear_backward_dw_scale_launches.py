@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dw_scale",
-    digest="41056ea94230",
+    digest="39fe1cb0153b",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="staged_split_flat",
-            digest="ed2afbd0c208",
+            digest="570211fd628f",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -116,6 +116,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -155,10 +164,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -450,32 +468,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -622,6 +640,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -714,7 +741,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -730,74 +758,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -806,235 +839,235 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
-                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part36_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part37_stream_1",
                     (
-                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
+                        "estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
-                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 /"
+                        " estimate.part36_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
-                        " (0.0 if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part61_stream_1",
+                    "estimate.part62_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -1704,6 +1737,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -1779,6 +1813,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -1952,6 +1987,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -2210,7 +2269,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row_flat",
-            digest="4be8f46144f6",
+            digest="fe68831f8551",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -2300,6 +2359,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -2339,10 +2407,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -2592,32 +2669,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g *"
                         " cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(M)) * (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(M)) > 16384 * gpu.sms"
+                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
+                        " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)) > 16384 * gpu.sms"
                         " and cdiv(cdiv(N, 128) * (K / 128), tile.u_g) * tile.u_g *"
                         " cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(M)) * (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(M)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
+                        " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -2631,32 +2691,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -2703,14 +2763,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part15 / rate.clock,"
-                " estimate.part19, (estimate.part20 *"
-                " (estimate.part21 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
-                " + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part22) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part15 / rate.clock + estimate.part19 + estimate.part22)))"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part14 / rate.clock,"
+                " estimate.part18, (estimate.part19 *"
+                " (estimate.part20 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part17 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part14)"
+                " + max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part21) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part14 / rate.clock + estimate.part18 + estimate.part21)))"
             ),
             terms=(
                 ("aligned.attended", "True"),
@@ -2793,6 +2853,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -2885,7 +2954,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -2901,74 +2971,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -2977,235 +3052,235 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
-                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part36_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part37_stream_1",
                     (
-                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
+                        "estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
-                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 /"
+                        " estimate.part36_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
-                        " (0.0 if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part61_stream_1",
+                    "estimate.part62_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -3612,66 +3687,57 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1"
+                        "max(0 if stride1.attended == 1 and M > 0 and M % 2 == 1 else gcd(16, M, stride2.attended)"
+                        " if gcd(16, M, stride2.attended) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part6",
                     (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
-                        " else gcd(16, M, stride2.attended) if gcd(16, M, stride2.attended) < 16 else 1, 1)"
+                        "max(min(min(estimate.part5 if gcd(16, stride1.attended, estimate.part0) < 16"
+                        " else gcd(16, stride1.attended, estimate.part0), 16, 4) if stride2.attended == 1"
+                        " else 1, tile.u_g), min(min(estimate.part5 if gcd(16, stride2.attended, M) < 16"
+                        " else gcd(16, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, next_power_of_2(M)))"
                     ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.attended, estimate.part0) < 16"
-                        " else gcd(16, stride1.attended, estimate.part0), 16, 4) if stride2.attended == 1"
-                        " else 1, tile.u_g), min(min(estimate.part6 if gcd(16, stride2.attended, M) < 16"
-                        " else gcd(16, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, next_power_of_2(M)), min(estimate.part5, 4))"
+                        "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)"
                     ),
                 ),
                 (
                     "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                        " if next_power_of_2(M) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(M)"
-                    ),
+                    "max(min(estimate.part6, tile.u_g * next_power_of_2(M) // (config.warps * gpu.warp_size)), 1)",
                 ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(M), estimate.part8))"),
                 (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.u_g * next_power_of_2(M) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(M), estimate.part9))"),
-                (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
-                        "cdiv(tile.u_g, min(tile.u_g, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        "cdiv(tile.u_g, min(tile.u_g, cdiv(config.warps * gpu.warp_size * estimate.part8,"
                         " next_power_of_2(M))))"
                     ),
                 ),
                 (
-                    "estimate.part12",
-                    "cdiv(cdiv(max(M, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+                    "estimate.part11",
+                    "cdiv(cdiv(max(M, 1), estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part11))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part10))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part13",
+                    "min(min(estimate.part12, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part14",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if stride2.attended == 1"
@@ -3680,52 +3746,50 @@ DESCRIPTION = runtime.Description(
                         " * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.dw_scale == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part12 - estimate.part13) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
                         " if stride1.dw_scale == 1 else 1, tile.u_g)"
                     ),
                 ),
-                ("estimate.part17", "min(gpu.warp_size, cdiv(next_power_of_2(M), estimate.part9))"),
+                ("estimate.part16", "min(gpu.warp_size, cdiv(next_power_of_2(M), estimate.part8))"),
+                (
+                    "estimate.part17",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.u_g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
+                        " (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part16)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part16 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) +"
-                        " (fitted.nest_peeled * float(estimate.part12) if estimate.part5 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.u_g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part17)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part17 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(tiles(estimate.part0, tile.u_g), gpu.sms) * config.warps * gpu.warp_size) *"
+                        " estimate.part17 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "float(cdiv(tiles(estimate.part0, tile.u_g), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part18 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part22", "float(tiles(estimate.part0, tile.u_g)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part20", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part21", "float(tiles(estimate.part0, tile.u_g)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
                 (
                     "invariance.outgrows_plan",
                     (
@@ -3750,6 +3814,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -3823,6 +3888,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -3995,6 +4061,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -4186,91 +4276,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u_g",
                         "next_power_of_2(M)",
                         (
-                            "1 if (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) > 1"
-                            " else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.attended) if gcd(16, M, stride2.attended) < 16 else 1"
+                            "0 if stride1.attended == 1 and M > 0 and M % 2 == 1 else gcd(16, M, stride2.attended)"
+                            " if gcd(16, M, stride2.attended) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M)), M)"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M)), M)"
                         ),
                         (
                             "cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M)) -"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M)) -"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M))"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M))"
                         ),
                         (
                             "cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(M))"
-                        ),
-                        (
-                            "4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M))"
                         ),
                         "config.overlap",
-                        (
-                            "(4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1)"
-                            " if (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) > 1"
-                            " else 1 if (4 if gcd(16, M, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M) and gcd(16, M, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) > 1"
-                            " else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.attended) if gcd(16, M, stride2.attended) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -4278,7 +4307,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped_flat",
-            digest="c6e526401810",
+            digest="ee37199ff077",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -4368,6 +4397,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -4407,10 +4445,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -4693,32 +4740,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -4855,6 +4902,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -4947,7 +5003,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -4963,74 +5020,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -5039,235 +5101,235 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
-                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part36_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part37_stream_1",
                     (
-                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
+                        "estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
-                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 /"
+                        " estimate.part36_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
-                        " (0.0 if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part61_stream_1",
+                    "estimate.part62_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -5810,6 +5872,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -5884,6 +5947,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -6056,6 +6120,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -6281,7 +6369,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_split",
-            digest="dfde5e2c33d7",
+            digest="2bda86dbb92d",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -6373,6 +6461,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -6412,10 +6509,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -6720,32 +6826,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -6892,6 +6998,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -6984,7 +7099,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -7000,74 +7116,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -7076,235 +7197,235 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
-                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part36_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part37_stream_1",
                     (
-                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
+                        "estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
-                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 /"
+                        " estimate.part36_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
-                        " (0.0 if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part61_stream_1",
+                    "estimate.part62_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -7999,6 +8120,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -8078,6 +8200,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -8251,6 +8374,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -8520,7 +8667,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row",
-            digest="9bab67d605b8",
+            digest="7d03fa7a72f5",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -8612,6 +8759,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -8651,10 +8807,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -8918,36 +9083,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u * tile.g *"
                         " cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended, stride2.attended) == 1 and next_power_of_2(M) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
-                        " and stride3.attended >= 0 and stride2.attended >= 0 else 1) - 1 == 0"
-                        " else next_power_of_2(M)) * (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended, stride2.attended) == 1 and next_power_of_2(M) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
-                        " and stride3.attended >= 0 and stride2.attended >= 0 else 1) - 1 == 0"
-                        " else next_power_of_2(M)) > 16384 * gpu.sms"
+                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
+                        " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)) > 16384 * gpu.sms"
                         " and cdiv(cdiv(N, 128), tile.u) * cdiv(K / 128, tile.g) * tile.u * tile.g *"
                         " cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended, stride2.attended) == 1 and next_power_of_2(M) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
-                        " and stride3.attended >= 0 and stride2.attended >= 0 else 1) - 1 == 0"
-                        " else next_power_of_2(M)) * (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended, stride2.attended) == 1 and next_power_of_2(M) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
-                        " and stride3.attended >= 0 and stride2.attended >= 0 else 1) - 1 == 0"
-                        " else next_power_of_2(M)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
+                        " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -8961,32 +9105,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -9033,13 +9177,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part1, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part20, estimate.part26,"
-                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19)"
-                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part29) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part26 + estimate.part29)))"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part19, estimate.part25,"
+                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part24 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
+                " + max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part25 + estimate.part28)))"
             ),
             terms=(
                 ("aligned.attended", "True"),
@@ -9122,6 +9266,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -9214,7 +9367,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -9230,74 +9384,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -9306,235 +9465,235 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
-                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part36_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part37_stream_1",
                     (
-                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
+                        "estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
-                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 /"
+                        " estimate.part36_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
-                        " (0.0 if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part61_stream_1",
+                    "estimate.part62_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -9943,84 +10102,74 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
-                        "4 if gcd(16, M, stride3.attended, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended, stride2.attended) == 1 and next_power_of_2(M) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.attended == 1 and aligned.attended > 0"
-                        " and stride3.attended >= 0 and stride2.attended >= 0 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part8",
-                    (
-                        "max(1 if estimate.part7 > 1 else 0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
+                        "max(0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
                         " else gcd(16, M, stride3.attended, stride2.attended)"
                         " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part9", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part8", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part6 < 16 else estimate.part6, 16, 4)"
+                        " if stride3.attended == 1 else 1, tile.u),"
+                        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 4)"
+                        " if stride2.attended == 1 else 1, tile.g),"
+                        " min(min(estimate.part7 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, next_power_of_2(M)))"
+                    ),
+                ),
                 (
                     "estimate.part10",
                     (
-                        "max(min(min(estimate.part8 if estimate.part6 < 16 else estimate.part6, 16, 4)"
-                        " if stride3.attended == 1 else 1, tile.u),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 4)"
-                        " if stride2.attended == 1 else 1, tile.g),"
-                        " min(min(estimate.part8 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, next_power_of_2(M)), min(estimate.part7, 4))"
+                        "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                        " if next_power_of_2(M) >= 128 and estimate.part7 - 1 == 0 else next_power_of_2(M)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part10, tile.u * tile.g * next_power_of_2(M) //"
+                        "max(min(estimate.part9, tile.u * tile.g * next_power_of_2(M) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(M), estimate.part12))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(M), estimate.part11))"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(M))))"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
                         " next_power_of_2(M))))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.g *"
-                        " next_power_of_2(M))))"
+                        "cdiv(cdiv(max(M, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13 *"
+                        " estimate.part14"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(cdiv(max(M, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14 *"
-                        " estimate.part15"
+                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part15, estimate.part13 * estimate.part14))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
-                    ),
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.attended == 1"
@@ -10032,59 +10181,57 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part4 if stride2.dw_scale == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.dw_scale) else 1.0)"
                         " if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
-                ("estimate.part22", "gcd(16, stride2.dw_scale, K / 128)"),
+                ("estimate.part19", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part18 / rate.clock"),
+                ("estimate.part20", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
+                ("estimate.part21", "gcd(16, stride2.dw_scale, K / 128)"),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
-                        "max(min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4)"
+                        "max(min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4)"
                         " if stride2.dw_scale == 1 else 1, tile.u),"
-                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4) if stride1.dw_scale == 1"
+                        " min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4) if stride1.dw_scale == 1"
                         " else 1, tile.g))"
                     ),
                 ),
-                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(M), estimate.part12))"),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(M), estimate.part11))"),
+                (
+                    "estimate.part24",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(tile.g * tile.u, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part13 * estimate.part14))) / 1.0) +"
+                        " (0.0 + float(estimate.part13 * estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part23 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part25",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) +"
-                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part7 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.g * tile.u, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part24 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part29", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
                 (
                     "invariance.outgrows_plan",
                     (
@@ -10109,6 +10256,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -10183,6 +10331,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -10355,6 +10504,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -10548,108 +10721,31 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "next_power_of_2(M)",
                         (
-                            "1 if (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) > 1 else 0 if stride1.attended == 1 and M > 0"
-                            " and M % 2 == 1 else gcd(16, M, stride3.attended, stride2.attended)"
+                            "0 if stride1.attended == 1 and M > 0 and M % 2 == 1"
+                            " else gcd(16, M, stride3.attended, stride2.attended)"
                             " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M)), M)"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M)), M)"
                         ),
                         (
                             "cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M)) -"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M)) -"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M))"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M))"
                         ),
                         (
                             "cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(M))"
-                        ),
-                        (
-                            "4 if gcd(16, M, stride3.attended, stride2.attended) < 4 and next_power_of_2(M) >= 512"
-                            " and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M))"
                         ),
                         "config.overlap",
-                        (
-                            "(4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1)"
-                            " if (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) > 1 else 1"
-                            " if (4 if gcd(16, M, stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) > 1 else 0 if stride1.attended == 1 and M > 0"
-                            " and M % 2 == 1 else gcd(16, M, stride3.attended, stride2.attended)"
-                            " if gcd(16, M, stride3.attended, stride2.attended) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -10657,7 +10753,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped",
-            digest="dfe39e942fbd",
+            digest="a60869a12d55",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -10748,6 +10844,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -10787,10 +10892,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -11085,32 +11199,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -11246,6 +11360,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -11338,7 +11461,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -11354,74 +11478,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -11430,235 +11559,235 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
-                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part36_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part37_stream_1",
                     (
-                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
+                        "estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
-                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 /"
+                        " estimate.part36_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part36_stream_1 / estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * (estimate.part36_stream_1 / estimate.part36_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 / estimate.part36_stream_1"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
-                        " (0.0 if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part61_stream_1",
+                    "estimate.part62_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -12225,6 +12354,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -12303,6 +12433,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -12475,6 +12606,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -13069,8 +13224,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -13210,11 +13366,18 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * 4 <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4 <= hopper.room_hopper_1 - 4 *"
-                        " launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -13893,23 +14056,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("stride3.partial_sum", "cdiv(N, 128) * (K / 128) if split.m > 1 else 0"),
                 ("stride2.partial_sum", "K / 128 if cdiv(N, 128) > 1 else 0"),
                 ("stride1.partial_sum", "1 if K / 128 > 1 else 0"),
@@ -14355,9 +14518,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -14470,7 +14639,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
                     " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -15496,8 +15665,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -15637,11 +15807,18 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * 4 <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4 <= hopper.room_hopper_1 - 4 *"
-                        " launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -16306,23 +16483,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements", "next_power_of_2(M) * tile.g * tile.u * tile.u2"),
                 ("estimate.part0", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
                 ("estimate.part1", "cdiv(N, 128) * (K / 128)"),
@@ -16644,9 +16821,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -16757,7 +16940,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
                     " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -17747,8 +17930,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -17888,11 +18072,18 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * 4 <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4 <= hopper.room_hopper_1 - 4 *"
-                        " launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -18563,23 +18754,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements", "tile.m * tile.g * tile.u * tile.u2"),
                 ("estimate.part0", "float(min(cdiv(N, 128) * M * 128, M * N) * 2)"),
                 ("estimate.part1", "cdiv(N, 128) * (K / 128)"),
@@ -18898,9 +19089,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -19012,7 +19209,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
                     " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -20077,2241 +20274,8 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
-            name="slabs_g_split_flat",
-            digest="fed198c5b1cc",
-            applies=(
-                "cdiv(N, 128) * g_slab_length * M <= 16 *"
-                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
-                " 262144) and (stride3.attended_2 == stride2.attended_2 * g_slab_length or cdiv(N, 128) == 1)"
-            ),
-            preferred=(
-                "(cdiv(N, 128) * (K / 128) * M > 16 *"
-                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
-                " 262144) or cdiv(N, 128) * (K / 128) * M > 134217728 and K / 128 >= 512)"
-                " and cdiv(N, 128) * g_slab_length < 4 * gpu.sms and M > 8192"
-                " and not divides(fit(64, max(16, 2 * g_slab_length - 1)), g_slab_length)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("stream", "deep"),
-                    "'stream'",
-                    alternatives=(
-                        "'deep'",
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows_stream_1 <= 16"
-                        " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream'"
-                        " else fit(stream.rows_deep_1, 128)"
-                    ),
-                    alternatives=(
-                        (
-                            "(min(fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
-                            " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > gpu.sms"
-                            " or stream.width_stream_1 > 256"
-                            " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
-                            " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream'"
-                            " else fit(stream.rows_deep_1, 128)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "group_1",
-                    (1, 8, 64, 512),
-                    (
-                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 8"
-                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1), 64) *"
-                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
-                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "merge_1",
-                    (8, 16, 32, 64, 128, 256),
-                    "128 if config.variant_1 == 'stream' else 32",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
-                    group="_1",
-                ),
-                runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
-                runtime.Knob(
-                    "tile.u2_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.m_1 > 32 or 4 *"
-                        " max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms or stream.key_bytes_stream_1 > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2,"
-                        " 65536) if tile.m_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.m_1 *"
-                        " stream.query_bytes_stream_1) // 2) // (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
-                        " if config.variant_1 == 'stream' else fit(stream.columns_deep_1, 128)"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if tile.m_1 < 64"
-                            " or stream.key_bytes_stream_1 > 512 or stream.columns_stream_1 <= 32"
-                            " or stream.most_seen_stream_1 < stream.columns_stream_1"
-                            " and max(fit(64 if tile.m_1 > 32"
-                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) < stream.columns_stream_1"
-                            " else max(fit(64 if tile.m_1 > 32"
-                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
-                            " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
-                            " and tile.m_1 == 128 else 128)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
-                            " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
-                            " and tile.m_1 == 128 else 128)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
-                        " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
-                    ),
-                    alternatives=(
-                        (
-                            "(2 if gpu.capability and tile.m_1 == 16"
-                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
-                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
-                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                        " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1)"
-                        " if config.variant_1 == 'stream'"
-                        " else max(min(4, gpu.shared_bytes * 7 // 8 //"
-                        " ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1) if tile.u2_1 > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1))"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(4, gpu.shared_bytes * 7 // 8 //"
-                            " ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-                        ),
-                        (
-                            "(3 if tile.m_1 < 64 and max(min(2,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1) > 1"
-                            " and max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1))"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(4, gpu.shared_bytes * 7 // 8 //"
-                            " ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.u2_1",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                        " if config.variant_1 == 'stream'"
-                        " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                        " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
-                    (
-                        "(128 if gpu.capability and tile.m_1 == 16"
-                        " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                    ),
-                    alternatives=(
-                        (
-                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
-                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
-                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
-                            " if gpu.capability and tile.m_1 == 16"
-                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
-                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(M, 8192 if M > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(M, min(2 * gpu.tile, 64 if 8 * M >= 448 * cdiv(M, 64) else 32"
-                            " if 8 * M >= 224 * cdiv(M, 32) else 16)"
-                            " if 5 * M < 4 * fit(M, 2 * gpu.tile) * cdiv(M, fit(M, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.u_g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(N, 128) * g_slab_length,"
-                        " min(2 * gpu.tile // tile.m, cdiv(N, 128) * g_slab_length // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, 128) * g_slab_length,"
-                            " min(2 * gpu.tile // tile.m, gpu.tile // 2 // tile.m, cdiv(N, 128) * g_slab_length //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(cdiv(N, 128) * g_slab_length, tile.u_g), 1))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(M, tile.m), 4 * (4 * gpu.sms //"
-                            " max(cdiv(cdiv(N, 128) * g_slab_length, tile.u_g), 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                        " and invariance.is_requested == 0 and stride1.attended_2 == 1 and aligned.attended_2 > 0"
-                        " and stride2.attended_2 >= 0 else 1) > 1 else 3 if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(cdiv(N, 128) * g_slab_length, tile.u_g) * split.m * tile.u_g * tile.m >"
-                        " 16384 * gpu.sms or cdiv(cdiv(M +"
-                        " ((4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                        " and invariance.is_requested == 0 and stride1.attended_2 == 1 and aligned.attended_2 > 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1), tile.m), split.m) > 2)"
-                        " and cdiv(cdiv(N, 128) * g_slab_length, tile.u_g) * split.m * tile.u_g * tile.m <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "float(slab.count) * ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " float(M * K) * 1.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
-                " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
-                " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
-                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
-                " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
-                " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
-                " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
-                " / rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part2_deep_1 * fitted.stream_deep_program) / rate.clock +"
-                " overlapped(0.0 + estimate.part6_deep_1 *"
-                " (float(2 * tile.m_1 * max(tile.u2_1, 32 + tile.u2_1 // 2) * cdiv(128, tile.i_1) * tile.i_1) /"
-                " rate.mma * (1.0 if gpu.capability >= 90 and tile.m_1 >= 64 and config.warps_1 >= 4"
-                " else fitted.stream_mma_sync)) / rate.clock + estimate.part6_deep_1 *"
-                " (float(tile.m_1 * tile.u2_1) * (2.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen_deep_1 < stream.columns_deep_1 else 1.0) / estimate.part5_deep_1, 1.0)"
-                " + 1.0 + 0.0 * fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock +"
-                " estimate.part6_deep_1 * (float(tile.m_1 * cdiv(128, tile.i_1) * tile.i_1 *"
-                " (0 if operands.aligned.x_deep_1 and operands.stride1.x_deep_1 == 1"
-                " and (operands.stride2.x_deep_1 % 16 == 0 or stream.head_multiple_deep_1 > 1) else 1) + tile.u2_1 *"
-                " cdiv(128, tile.i_1) * tile.i_1 * (0 if operands.aligned.w_deep_1"
-                " and operands.stride1.w_deep_1 == 1"
-                " and (operands.stride2.w_deep_1 % 16 == 0 or stream.head_multiple_deep_1 > 1) else 1)) *"
-                " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part6_deep_1 * (0.0 / rate.lanes) /"
-                " rate.clock, estimate.part6_deep_1 *"
-                " (float(tile.m_1 * estimate.part7_deep_1 + tile.u2_1 * estimate.part7_deep_1) * fitted.stream_l2 *"
-                " float(gpu.sms) * rate.clock / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
-                " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
-                " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
-                " (0.0 + float(estimate.part11_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part35_deep_1, estimate.part40_deep_1,"
-                " (estimate.part41_deep_1 * (estimate.part42_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part39_deep_1 *"
-                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
-                " + max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part43_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part35_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
-                " (0.0 + estimate.part3 * max(1.0 - estimate.part1 / max(estimate.part3, 1.0), 0.0))) / rate.memory,"
-                " estimate.part21, estimate.part26,"
-                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part26 + estimate.part30)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part34) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) +"
-                " (0.0 + float(min(cdiv(N, 128) * g_slab_length, cdiv(N, 128) * (K / 128)) * 4))) / rate.memory,"
-                " estimate.part51, estimate.part56,"
-                " (estimate.part57 * (estimate.part58 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part55 * max(estimate.part34 / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                " max(estimate.part57 * estimate.part58 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part51 + estimate.part56 + estimate.part59))))"
-            ),
-            slabs="slab.count",
-            terms=(
-                ("aligned.attended_2", "True"),
-                ("bytes.attended_2", "4"),
-                ("stride3.attended_2", "g_slab_length * cdiv(M, 16) * 16 if cdiv(N, 128) > 1 else 0"),
-                ("stride2.attended_2", "cdiv(M, 16) * 16 if g_slab_length > 1 else 0"),
-                ("stride1.attended_2", "1 if M > 1 else 0"),
-                ("span.attended_2", "cdiv(N, 128) * g_slab_length * cdiv(M, 16) * 16"),
-                ("stride4.partial_sum_stream_1", "cdiv(N, 128) * g_slab_length * M if split.u2_1 > 1 else 0"),
-                ("stride3.partial_sum_stream_1", "g_slab_length * M if cdiv(N, 128) > 1 else 0"),
-                ("stride2.partial_sum_stream_1", "M if g_slab_length > 1 else 0"),
-                ("stride1.partial_sum_stream_1", "1 if M > 1 else 0"),
-                ("aligned.x_aligned_stream_1", "True"),
-                ("bytes.x_aligned_stream_1", "1"),
-                ("stride2.x_aligned_stream_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned_stream_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned_stream_1", "True"),
-                ("bytes.w_aligned_stream_1", "1"),
-                ("stride2.w_aligned_stream_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned_stream_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x_stream_1",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x_stream_1",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x_stream_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w_stream_1",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w_stream_1",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w_stream_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows_stream_1", "max(M, 1)"),
-                ("stream.columns_stream_1", "1024"),
-                ("stream.head_multiple_stream_1", "1"),
-                ("stream.width_stream_1", "16"),
-                ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
-                ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
-                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
-                ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
-                ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
-                ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
-                (
-                    "stream.mean_seen_stream_1",
-                    (
-                        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 +"
-                        " stream.last_row_sees_stream_1 + stream.middle_row_sees_stream_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_stream_1",
-                    (
-                        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1,"
-                        " stream.last_row_sees_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part0_stream_1",
-                    (
-                        "0 if operands.aligned.x_stream_1 and operands.stride1.x_stream_1 == 1"
-                        " and (operands.stride2.x_stream_1 % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part1_stream_1",
-                    (
-                        "fitted.stream_program + float(tile.m_1) *"
-                        " (float(main_tile(128, 32) * estimate.part0_stream_1 + rest_tile(128, 32) *"
-                        " estimate.part0_stream_1) * fitted.stream_narrow + 0.0 + float(stream.width_stream_1) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part2_stream_1", "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)"),
-                (
-                    "estimate.part3_stream_1",
-                    "max(estimate.part2_stream_1 * tiles(stream.rows_stream_1, tile.m_1), 1) * split.u2_1",
-                ),
-                (
-                    "estimate.part4_stream_1",
-                    "min(tile.m_1, stream.rows_stream_1) if stream.most_seen_stream_1 < stream.columns_stream_1 else 0",
-                ),
-                (
-                    "estimate.part5_stream_1",
-                    (
-                        "cdiv(min(stream.most_seen_stream_1 + estimate.part4_stream_1, stream.columns_stream_1),"
-                        " tile.u2_1)"
-                    ),
-                ),
-                (
-                    "estimate.part6_stream_1",
-                    (
-                        "max(min((float(stream.mean_seen_stream_1) +"
-                        " float(max(min(tile.m_1, stream.rows_stream_1), tile.u2_1) + estimate.part4_stream_1) / 2.0)"
-                        " / float(tile.u2_1), float(estimate.part5_stream_1)) / float(split.u2_1), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                    ),
-                ),
-                (
-                    "estimate.part7_stream_1",
-                    (
-                        "max(((max(float(estimate.part3_stream_1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part3_stream_1, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else 0.0)) * estimate.part6_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1)))"
-                    ),
-                ),
-                ("estimate.part8_stream_1", "gpu.capability >= 90 and tile.m_1 >= 64 and config.warps_1 >= 4"),
-                (
-                    "estimate.part9_stream_1",
-                    (
-                        "float(2 * tile.m_1 * max(tile.u2_1, 32 + tile.u2_1 // 2) *"
-                        " (main_tile(128, 32) + rest_tile(128, 32))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part8_stream_1 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part10_stream_1", "min(128, main_tile(128, 32)) + min(128, rest_tile(128, 32))"),
-                (
-                    "estimate.part11_stream_1",
-                    "float(tile.u2_1 * (estimate.part10_stream_1 + min(tile.m_1, stream.rows_stream_1) * 2))",
-                ),
-                (
-                    "estimate.part12_stream_1",
-                    (
-                        "(float(tile.m_1 * tile.u2_1) * (2.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) /"
-                        " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part13_stream_1",
-                    (
-                        "0 if operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
-                        " and (operands.stride2.w_stream_1 % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part14_stream_1",
-                    "main_tile(128, 32) * estimate.part13_stream_1 + rest_tile(128, 32) * estimate.part13_stream_1",
-                ),
-                (
-                    "estimate.part15_stream_1",
-                    (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
-                        " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
-                        " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
-                (
-                    "estimate.part17_stream_1",
-                    (
-                        "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
-                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part18_stream_1",
-                    "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19_stream_1",
-                    (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
-                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
-                        " * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part20_stream_1",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
-                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
-                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
-                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
-                ),
-                (
-                    "estimate.part24_stream_1",
-                    (
-                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
-                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
-                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                        " estimate.part10_stream_1)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
-                (
-                    "estimate.part29_stream_1",
-                    (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
-                        " M) * 4)"
-                    ),
-                ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
-                ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
-                (
-                    "estimate.part35_stream_1",
-                    (
-                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
-                    ),
-                ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
-                (
-                    "estimate.part38_stream_1",
-                    (
-                        "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, split.u2_1)"
-                    ),
-                ),
-                (
-                    "estimate.part39_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, g_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, M)"
-                    ),
-                ),
-                (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part43_stream_1",
-                    (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part44_stream_1",
-                    (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part45_stream_1",
-                    (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
-                    ),
-                ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
-                        " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part50_stream_1",
-                    (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride3.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
-                        " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
-                        " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part48_stream_1)) + (0.0"
-                        " if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part57_stream_1",
-                    (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part58_stream_1",
-                    (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
-                        " rate.clock"
-                    ),
-                ),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("stride4.partial_sum_deep_1", "cdiv(N, 128) * g_slab_length * M if split.u2_1 > 1 else 0"),
-                ("stride3.partial_sum_deep_1", "g_slab_length * M if cdiv(N, 128) > 1 else 0"),
-                ("stride2.partial_sum_deep_1", "M if g_slab_length > 1 else 0"),
-                ("stride1.partial_sum_deep_1", "1 if M > 1 else 0"),
-                ("aligned.x_aligned_deep_1", "True"),
-                ("bytes.x_aligned_deep_1", "1"),
-                ("stride2.x_aligned_deep_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned_deep_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned_deep_1", "True"),
-                ("bytes.w_aligned_deep_1", "1"),
-                ("stride2.w_aligned_deep_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned_deep_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x_deep_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x_deep_1",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x_deep_1",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x_deep_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w_deep_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w_deep_1",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w_deep_1",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w_deep_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows_deep_1", "max(M, 1)"),
-                ("stream.columns_deep_1", "1024"),
-                ("stream.head_multiple_deep_1", "1"),
-                ("stream.first_row_sees_deep_1", "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"),
-                ("stream.middle_row_sees_deep_1", "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"),
-                ("stream.last_row_sees_deep_1", "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"),
-                (
-                    "stream.mean_seen_deep_1",
-                    (
-                        "(stream.first_row_sees_deep_1 + stream.middle_row_sees_deep_1 + stream.last_row_sees_deep_1 +"
-                        " stream.middle_row_sees_deep_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_deep_1",
-                    "max(stream.first_row_sees_deep_1, stream.middle_row_sees_deep_1, stream.last_row_sees_deep_1)",
-                ),
-                ("stream.width_deep_1", "1"),
-                ("estimate.part0_deep_1", "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)"),
-                (
-                    "estimate.part1_deep_1",
-                    "max(estimate.part0_deep_1 * tiles(stream.rows_deep_1, tile.m_1), 1) * split.u2_1",
-                ),
-                (
-                    "estimate.part2_deep_1",
-                    (
-                        "max(float(estimate.part1_deep_1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen_deep_1 + 64 < stream.most_seen_deep_1"
-                        " else float(cdiv(estimate.part1_deep_1, gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part3_deep_1",
-                    "min(tile.m_1, stream.rows_deep_1) if stream.most_seen_deep_1 < stream.columns_deep_1 else 0",
-                ),
-                (
-                    "estimate.part4_deep_1",
-                    "cdiv(min(stream.most_seen_deep_1 + estimate.part3_deep_1, stream.columns_deep_1), tile.u2_1)",
-                ),
-                (
-                    "estimate.part5_deep_1",
-                    (
-                        "max(min((float(stream.mean_seen_deep_1) +"
-                        " float(max(min(tile.m_1, stream.rows_deep_1), tile.u2_1) + estimate.part3_deep_1) / 2.0) /"
-                        " float(tile.u2_1), float(estimate.part4_deep_1)) / float(split.u2_1), 1.0)"
-                        " if stream.mean_seen_deep_1 + 64 < stream.most_seen_deep_1"
-                        " else float(cdiv(estimate.part4_deep_1, split.u2_1))"
-                    ),
-                ),
-                (
-                    "estimate.part6_deep_1",
-                    (
-                        "max((estimate.part2_deep_1 + (fitted.stream_imbalance"
-                        " if stream.mean_seen_deep_1 + 64 < stream.most_seen_deep_1 else 0.0)) *"
-                        " estimate.part5_deep_1, float(cdiv(estimate.part4_deep_1, split.u2_1)))"
-                    ),
-                ),
-                ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
-                ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
-                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
-                ("estimate.part11_deep_1", "cdiv(N, 128) * g_slab_length * M"),
-                (
-                    "estimate.part12_deep_1",
-                    (
-                        "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
-                        " * 4)"
-                    ),
-                ),
-                ("estimate.part13_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
-                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
-                ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
-                (
-                    "estimate.part18_deep_1",
-                    (
-                        "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 *"
-                        " (estimate.part17_deep_1 / estimate.part17_deep_1)"
-                    ),
-                ),
-                ("estimate.part19_deep_1", "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part20_deep_1", "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * 4.0"),
-                (
-                    "estimate.part21_deep_1",
-                    (
-                        "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
-                        " split.u2_1)"
-                    ),
-                ),
-                (
-                    "estimate.part22_deep_1",
-                    (
-                        "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
-                        " cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part23_deep_1",
-                    (
-                        "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1,"
-                        " g_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part24_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
-                    "estimate.part25_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
-                    ),
-                ),
-                (
-                    "estimate.part26_deep_1",
-                    (
-                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
-                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part27_deep_1",
-                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
-                ),
-                (
-                    "estimate.part28_deep_1",
-                    (
-                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
-                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part27_deep_1))"
-                    ),
-                ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
-                (
-                    "estimate.part30_deep_1",
-                    (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
-                    ),
-                ),
-                (
-                    "estimate.part31_deep_1",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
-                        " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
-                        " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part32_deep_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part33_deep_1",
-                    (
-                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part10_deep_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part34_deep_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 *"
-                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1)"
-                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part20_deep_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part16_deep_1 * (estimate.part15_deep_1"
-                        " if estimate.part16_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part18_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part16_deep_1 *"
-                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part16_deep_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
-                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
-                ("estimate.part36_deep_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part37_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part36_deep_1 < 16 else estimate.part36_deep_1, 16, 4)"
-                        " if stride3.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
-                        " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
-                        " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
-                    ),
-                ),
-                (
-                    "estimate.part38_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
-                ),
-                (
-                    "estimate.part39_deep_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
-                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part31_deep_1)) +"
-                        " (0.0 if min(estimate.part31_deep_1,"
-                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part37_deep_1)) +"
-                        " (0.0 if min(estimate.part37_deep_1,"
-                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
-                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part29_deep_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part38_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part38_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part40_deep_1",
-                    (
-                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
-                        " estimate.part39_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41_deep_1",
-                    (
-                        "max(float(estimate.part14_deep_1) /"
-                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
-                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                (
-                    "estimate.part43_deep_1",
-                    (
-                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
-                        " rate.clock"
-                    ),
-                ),
-                ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_deep_step", "787.0"),
-                ("fitted.stream_deep_l2", "1.46"),
-                ("stride3.partial_sum", "cdiv(N, 128) * g_slab_length if split.m > 1 else 0"),
-                ("stride2.partial_sum", "g_slab_length if cdiv(N, 128) > 1 else 0"),
-                ("stride1.partial_sum", "1 if g_slab_length > 1 else 0"),
-                ("launch.elements", "tile.u_g * tile.m"),
-                ("estimate.part0", "float(cdiv(N, 128) * g_slab_length * M * 4)"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "split.m * cdiv(N, 128) * g_slab_length"),
-                ("estimate.part3", "float(min(split.m * cdiv(N, 128) * g_slab_length, estimate.part2) * 4)"),
-                ("estimate.part4", "tiles(cdiv(N, 128) * g_slab_length, tile.u_g) * tiles(split.m, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                        " and invariance.is_requested == 0 and stride1.attended_2 == 1 and aligned.attended_2 > 0"
-                        " and stride2.attended_2 >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(M + (estimate.part5 - 1), tile.m), split.m)"),
-                ("estimate.part7", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part8", "max(cdiv(N, 128) * g_slab_length, 1)"),
-                ("estimate.part9", "float(estimate.part8) / float(cdiv(estimate.part8, tile.u_g))"),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part9 * 4.0"),
-                ("estimate.part11", "gcd(16, stride1.attended_2, cdiv(N, 128) * g_slab_length)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1"
-                        " else gcd(16, M, stride2.attended_2) if gcd(16, M, stride2.attended_2) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part11 < 16 else estimate.part11, 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, tile.u_g),"
-                        " min(min(estimate.part12 if gcd(16, stride2.attended_2, M) < 16"
-                        " else gcd(16, stride2.attended_2, M), 16, 4) if stride1.attended_2 == 1 else 1, tile.m),"
-                        " min(estimate.part5, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.u_g * tile.m // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.u_g, min(tile.u_g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.m)))",
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.m, estimate.part14))"),
-                ("estimate.part17", "float(cdiv(tile.m, estimate.part16) * estimate.part15)"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
-                        " (0.0 + (1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part17 +"
-                        " estimate.part17 + fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.attended_2 == 1"
-                        " else 1.0), estimate.part7 * (estimate.part9"
-                        " if estimate.part7 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part23", "gcd(16, stride3.partial_sum, cdiv(N, 128) * g_slab_length)"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.u_g)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.m, estimate.part16) * estimate.part15 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.m, estimate.part16) * estimate.part15,"
-                        " estimate.part13)) + (fitted.nest_peeled * estimate.part17 if estimate.part5 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part22 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.u_g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.m, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.m, estimate.part14)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part28)"
-                    ),
-                ),
-                ("estimate.part30", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge))"),
-                ("estimate.part32", "fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) * estimate.part31))"),
-                ("estimate.part33", "next_power_of_2(split.m) * estimate.part32 * estimate.part31"),
-                ("estimate.part34", "float(fit(8, estimate.part33 // 512))"),
-                ("estimate.part35", "float(min(cdiv(N, 128) * g_slab_length * split.m, estimate.part2) * 4)"),
-                ("estimate.part36", "tiles(cdiv(N, 128), estimate.part32) * tiles(g_slab_length, estimate.part31)"),
-                (
-                    "estimate.part37",
-                    "float(max(g_slab_length, 1)) / float(cdiv(max(g_slab_length, 1), estimate.part31))",
-                ),
-                ("estimate.part38", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part32))"),
-                ("estimate.part39", "1.0 * estimate.part37 * estimate.part38 * float(max(split.m, 1)) * 4.0"),
-                ("estimate.part40", "gcd(16, stride3.partial_sum, stride1.partial_sum, cdiv(N, 128))"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.m) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.m), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.m)),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, g_slab_length) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, g_slab_length), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                ("estimate.part42", "fit(8, estimate.part33 // 512) * gpu.warp_size"),
-                ("estimate.part43", "max(min(estimate.part41, estimate.part33 // estimate.part42), 1)"),
-                (
-                    "estimate.part44",
-                    "cdiv(estimate.part31, min(estimate.part42, cdiv(estimate.part31, estimate.part43)))",
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "estimate.part44 * cdiv(estimate.part32,"
-                        " min(estimate.part32, cdiv(estimate.part42 * estimate.part43, estimate.part31)))"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(estimate.part42 * estimate.part43, estimate.part32 *"
-                        " estimate.part31))"
-                    ),
-                ),
-                ("estimate.part47", "estimate.part45 * cdiv(next_power_of_2(split.m), estimate.part46)"),
-                (
-                    "estimate.part48",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47, estimate.part45))) + 1.0"
-                    ),
-                ),
-                ("estimate.part49", "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part42))"),
-                (
-                    "estimate.part50",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.m, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part38 *"
-                        " (float(max(split.m, 1)) if estimate.part38 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part37 *"
-                        " estimate.part38 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part38 if stride2.dw_scale == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 if estimate.part37 >= float(stride2.dw_scale) else 1.0)"
-                        " if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part48 - estimate.part49) * float(estimate.part42) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part51", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part50 / rate.clock"),
-                ("estimate.part52", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride2.dw_scale == 1 else 1, estimate.part32),"
-                        " min(min(1 if gcd(16, stride2.dw_scale, g_slab_length) < 16"
-                        " else gcd(16, stride2.dw_scale, g_slab_length), gcd(16, g_slab_start), 4)"
-                        " if stride1.dw_scale == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "min(next_power_of_2(split.m), cdiv(gpu.warp_size * estimate.part43, estimate.part32 *"
-                        " estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part44 + estimate.part47 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47, estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, cdiv(estimate.part31 * estimate.part32, estimate.part42)) =="
-                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part46 > estimate.part54 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part56",
-                    (
-                        "float(cdiv(estimate.part36, gpu.sms) * estimate.part42) * estimate.part55 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part49, rate.threads) / float(estimate.part42),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part58", "0.0 + 1.0 * (1.0 / estimate.part28)"),
-                ("estimate.part59", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.outgrows_plan", "True"),
-                (
-                    "slab.step",
-                    (
-                        "max(min(max(134217728 // max(cdiv(cdiv(N, 128) * (K / 128) * M, max(K / 128, 1)), 1), 256),"
-                        " 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) // max(cdiv(cdiv(N, 128) * (K / 128) * M, max(K / 128, 1)), 1), K / 128"
-                        " // 2) // 256 * 256 if min(max(134217728 //"
-                        " max(cdiv(cdiv(N, 128) * (K / 128) * M, max(K / 128, 1)), 1), 256), 16 *"
-                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) // max(cdiv(cdiv(N, 128) * (K / 128) * M, max(K / 128, 1)), 1), K / 128"
-                        " // 2) >= 256 else min(max(134217728 //"
-                        " max(cdiv(cdiv(N, 128) * (K / 128) * M, max(K / 128, 1)), 1), 256), 16 *"
-                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) *"
-                        " (K / 128), 262144) // max(cdiv(cdiv(N, 128) * (K / 128) * M, max(K / 128, 1)), 1), K / 128"
-                        " // 2) // 16 * 16, max(cdiv(K / 128, 4096), 1) * 16)"
-                    ),
-                ),
-                ("slab.count", "max(cdiv(K / 128, slab.step), 1)"),
-                ("slab.number", "0"),
-                ("g_slab_start", "slab.number * slab.step"),
-                ("g_slab_length", "min(slab.step, K / 128 - g_slab_start)"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "N + K"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'stream' or tile.m_1 * max(stream.width_stream_1, tile.u2_1) <= 65536",
-                "config.variant_1 != 'stream' or tile.u2_1 >= 16",
-                "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
-                    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
-                ),
-                "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
-                "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'deep' or config.warps_1 == 2 or config.warps_1 == 4 or config.warps_1 == 8",
-            ),
-            sensible=(
-                "tile.m <= next_power_of_2(M)",
-                "tile.u_g <= next_power_of_2(cdiv(N, 128) * g_slab_length)",
-                "min(64, next_power_of_2(M) * next_power_of_2(cdiv(N, 128) * g_slab_length)) <= launch.elements",
-                "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "config.variant_1 != 'stream' or tile.m_1 <= max(16, next_power_of_2(stream.rows_stream_1))",
-                (
-                    "config.variant_1 != 'stream' or tile.m_1 >="
-                    " min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
-                ),
-                "config.variant_1 != 'stream' or tile.u2_1 <= max(32, next_power_of_2(stream.columns_stream_1))",
-                "config.variant_1 != 'stream' or tile.u2_1 >= min(32, 32768 // stream.key_bytes_stream_1)",
-                (
-                    "config.variant_1 != 'stream' or tile.m_1 * (stream.width_stream_1 + tile.u2_1) <="
-                    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255"
-                    " or tile.m_1 * (stream.width_stream_1 + tile.u2_1) <= (config.registers_1 - 64) * config.warps_1"
-                    " * gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'stream' or max(tile.m_1 * 2, 128, tile.m_1 * stream.width_stream_1 // 32) >="
-                    " config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'stream' or tile.m_1 < 64 or config.warps_1 >= 4",
-                (
-                    "config.variant_1 != 'stream' or tile.m_1 * stream.query_bytes_stream_1 +"
-                    " max(config.stages_1 - 2, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= gpu.shared_bytes"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.group_1 == 1"
-                    " or config.group_1 < 8 * tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.u2_1 == 1"
-                    " or split.u2_1 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                    " tiles(stream.rows_stream_1, tile.m_1), 1) <= 16 * gpu.sms"
-                    " and split.u2_1 * tile.u2_1 <= stream.columns_stream_1"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.u2_1 > 1 or config.overlap_1 != 'within'"
-                    " and config.merge_1 == 128"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.operands_1 == 'given'"
-                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 == 32",
-                "config.variant_1 != 'deep' or tile.m_1 <= max(16, next_power_of_2(stream.rows_deep_1))",
-                "config.variant_1 != 'deep' or tile.m_1 >= min(64, stream.rows_deep_1)",
-                "config.variant_1 != 'deep' or tile.u2_1 >= min(64, stream.columns_deep_1)",
-                "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 128 * config.warps_1 * gpu.warp_size",
-                (
-                    "config.variant_1 != 'deep' or config.stages_1 * (tile.m_1 + tile.u2_1) * tile.i_1 * 2 <="
-                    " gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'deep' or split.u2_1 <= cdiv(stream.columns_deep_1, tile.u2_1)",
-                (
-                    "config.variant_1 != 'deep' or config.group_1 == 1"
-                    " or config.group_1 < 8 * tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)"
-                ),
-                (
-                    "config.variant_1 != 'deep' or config.operands_1 == 'given'"
-                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-                "config.variant_1 != 'deep' or config.registers_1 == 128",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "attended_2",
-                    "f32",
-                    ("cdiv(N, 128)", "g_slab_length", "M"),
-                    role="scratch",
-                    strides=("g_slab_length * cdiv(M, 16) * 16", "cdiv(M, 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "x_aligned_stream_1",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned_stream_1",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_sum_stream_1",
-                    "f32",
-                    ("split.u2_1", "cdiv(N, 128)", "g_slab_length", "M"),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and split.u2_1 > 1",
-                ),
-                runtime.Tensor(
-                    "x_aligned_deep_1",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned_deep_1",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_sum_deep_1",
-                    "f32",
-                    ("split.u2_1", "cdiv(N, 128)", "g_slab_length", "M"),
-                    role="scratch",
-                    exists="config.variant_1 == 'deep'",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("split.m", "cdiv(N, 128)", "g_slab_length"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "x_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned_stream_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_stream_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned_stream_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_stream_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_2_stream",
-                    programs=(
-                        "tiles(M, tile.m_1) * tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * split.u2_1"
-                        " if config.variant_1 == 'stream' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "dy", "x_aligned_stream_1", "w_aligned_stream_1", "x_scale", "partial_sum_stream_1",
-                        "attended_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "M",
-                        "g_slab_start",
-                        "N",
-                        "tiles(M, tile.m_1)",
-                        "split.u2_1",
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)",
-                        "config.group_1",
-                        "tiles(g_slab_length, 1)",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
-                            " and max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
-                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
-                            " else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "tile.m_1",
-                        "main_tile(128, 32)",
-                        "main_tile(128, 32) <= 128",
-                        "rest_tile(128, 32)",
-                        "tile.u2_1",
-                        "split.u2_1 > 1",
-                        "config.stages_1",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
-                    programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
-                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(M, min(config.merge_1, 16384 //"
-                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("x_scale", "partial_sum_stream_1", "attended_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
-                        ),
-                        "tiles(g_slab_length, 1)",
-                        "N",
-                        "M",
-                        "g_slab_start",
-                        "g_slab_length",
-                        "split.u2_1",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(M, min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(M, min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
-                        ),
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
-                        "config.overlap_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "x_aligned_deep_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned_deep_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_deep_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_deep_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_aligned_deep_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned_deep_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_deep_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_deep_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_2_deep",
-                    programs=(
-                        "tiles(M, tile.m_1) * tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * split.u2_1"
-                        " if config.variant_1 == 'deep' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "x_aligned_deep_1", "w_aligned_deep_1", "partial_sum_deep_1"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "g_slab_start",
-                        "tiles(M, tile.m_1)",
-                        "split.u2_1",
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1)",
-                        "config.group_1",
-                        "tiles(g_slab_length, 1)",
-                        "M",
-                        "stream.head_multiple_deep_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
-                        "dtype(call.int)",
-                        "tile.m_1",
-                        "tile.u2_1",
-                        "config.stages_1",
-                        "tile.i_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
-                    programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
-                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'deep' else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(M, min(config.merge_1, 16384 //"
-                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("x_scale", "partial_sum_deep_1", "attended_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
-                        ),
-                        "tiles(g_slab_length, 1)",
-                        "N",
-                        "M",
-                        "g_slab_start",
-                        "g_slab_length",
-                        "split.u2_1",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(M, min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(M, min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
-                        ),
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
-                        "config.overlap_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_slabs_g_split_flat_partials",
-                    programs="tiles(cdiv(N, 128) * g_slab_length, tile.u_g) * tiles(split.m, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("attended_2", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.m, 1)",
-                        "N",
-                        "M",
-                        "g_slab_length",
-                        "split.m",
-                        "dtype(call.int)",
-                        "tile.u_g",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.m",
-                        (
-                            "tiles(M + ((4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                            " and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) - 1), tile.m) == split.m"
-                        ),
-                        (
-                            "1 if (4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                            " and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 0"
-                            " if stride1.attended_2 == 1 and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.attended_2) if gcd(16, M, stride2.attended_2) < 16 else 1"
-                        ),
-                        (
-                            "4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                            " and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.m, M)",
-                        (
-                            "(4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                            " and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1)"
-                            " if (4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                            " and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 1"
-                            " if (4 if gcd(16, M, stride2.attended_2) < 4 and tile.m >= 512 and M > 0"
-                            " and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 0"
-                            " if stride1.attended_2 == 1 and M > 0 and M % 2 == 1"
-                            " else gcd(16, M, stride2.attended_2) if gcd(16, M, stride2.attended_2) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_slabs_g_split_flat_merge",
-                    programs=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), 4096 //"
-                        " (next_power_of_2(split.m) * fit(g_slab_length,"
-                        " min(4096 // next_power_of_2(split.m), config.merge))))) *"
-                        " tiles(g_slab_length, fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.m) *"
-                        " fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) *"
-                        " fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge)))) *"
-                        " fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dw_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(g_slab_length, fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge)))",
-                        "N",
-                        "g_slab_length",
-                        "g_slab_start",
-                        "split.m",
-                        "dtype(call.int)",
-                        (
-                            "fit(cdiv(N, 128), 4096 // (next_power_of_2(split.m) *"
-                            " fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge))))"
-                        ),
-                        "fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge))",
-                        (
-                            "divides(fit(g_slab_length, min(4096 // next_power_of_2(split.m), config.merge)),"
-                            " g_slab_length)"
-                        ),
-                        "next_power_of_2(split.m)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
             name="slabs_g_split",
-            digest="d4315b526364",
+            digest="07d5138279d6",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -22322,8 +20286,6 @@ DESCRIPTION = runtime.Description(
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
                 " 262144) or cdiv(N, 128) * (K / 128) * M > 134217728 and K / 128 >= 512)"
                 " and cdiv(N, 128) * g_slab_length < 4 * gpu.sms and M > 8192"
-                " and not ((stride3.attended_2 == stride2.attended_2 * g_slab_length or cdiv(N, 128) == 1)"
-                " and not divides(fit(64, max(16, 2 * g_slab_length - 1)), g_slab_length))"
             ),
             knobs=(
                 runtime.Knob(
@@ -22402,6 +20364,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -22441,10 +20412,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -22752,32 +20732,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part45_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -22926,6 +20906,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -23018,7 +21007,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -23034,74 +21024,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -23110,233 +21105,233 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part29_stream_1",
+                    "estimate.part30_stream_1",
                     (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part36_stream_1",
                     (
-                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
+                        "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1)"
                     ),
                 ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                ("estimate.part37_stream_1", "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part38_stream_1", "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0"),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part43_stream_1",
                     (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part46_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part45_stream_1))"
                     ),
                 ),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))"),
                 (
                     "estimate.part48_stream_1",
                     (
+                        "estimate.part47_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part45_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part49_stream_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part49_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part54_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part38_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part33_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part34_stream_1 * (estimate.part33_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part55_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part48_stream_1)) + (0.0"
-                        " if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part45_stream_1)) +"
+                        " estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part44_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part47_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part45_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part60_stream_1",
+                    "estimate.part61_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -24050,6 +22045,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -24129,6 +22125,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -24304,6 +22301,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -24541,7 +22562,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "block_scaled_linear_backward_dw_scale_slabs_g_split_flat_merge",
+                    "block_scaled_linear_backward_dw_scale_slabs_g_split_merge",
                     programs=(
                         "tiles(cdiv(N, 128), fit(cdiv(N, 128), 4096 //"
                         " (next_power_of_2(split.m) * fit(g_slab_length,"
@@ -24581,7 +22602,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_row",
-            digest="48f3162bb1c3",
+            digest="75809a8e563d",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -24670,6 +22691,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -24709,10 +22739,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -24980,39 +23019,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u * tile.g *"
                         " cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                         " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                        " if next_power_of_2(M) >= 128 and"
-                        " (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) > 16384 * gpu.sms"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)) > 16384 * gpu.sms"
                         " and cdiv(cdiv(N, 128), tile.u) * cdiv(g_slab_length, tile.g) * tile.u * tile.g *"
                         " cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                        " and (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                        " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                         " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                        " if next_power_of_2(M) >= 128 and"
-                        " (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -25026,32 +23041,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part45_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -25099,13 +23114,13 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
                 " (0.0 + float(min(cdiv(N, 128) * g_slab_length, cdiv(N, 128) * (K / 128)) * 4))) / rate.memory,"
-                " estimate.part18, estimate.part23,"
-                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part23 + estimate.part26))))"
+                " estimate.part17, estimate.part22,"
+                " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
+                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (estimate.part17 + estimate.part22 + estimate.part25))))"
             ),
             slabs="slab.count",
             terms=(
@@ -25189,6 +23204,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -25281,7 +23305,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -25297,74 +23322,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -25373,233 +23403,233 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part29_stream_1",
+                    "estimate.part30_stream_1",
                     (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part36_stream_1",
                     (
-                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
+                        "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1)"
                     ),
                 ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                ("estimate.part37_stream_1", "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part38_stream_1", "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0"),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part43_stream_1",
                     (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part46_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part45_stream_1))"
                     ),
                 ),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))"),
                 (
                     "estimate.part48_stream_1",
                     (
+                        "estimate.part47_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part45_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part49_stream_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part49_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part54_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part38_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part33_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part34_stream_1 * (estimate.part33_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part55_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part48_stream_1)) + (0.0"
-                        " if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part45_stream_1)) +"
+                        " estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part44_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part47_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part45_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part60_stream_1",
+                    "estimate.part61_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -26005,85 +24035,74 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4 and next_power_of_2(M) >= 512"
-                        " and M + 4 - 1 <= next_power_of_2(M)"
-                        " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1"
+                        "max(0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1"
                         " else gcd(16, M, stride3.attended_2, stride2.attended_2)"
                         " if gcd(16, M, stride3.attended_2, stride2.attended_2) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part8",
+                    "estimate.part7",
                     (
-                        "max(min(min(estimate.part7 if estimate.part5 < 16 else estimate.part5, 16, 4)"
+                        "max(min(min(estimate.part6 if estimate.part5 < 16 else estimate.part5, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, tile.u),"
-                        " min(min(estimate.part7 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) <"
+                        " min(min(estimate.part6 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) <"
                         " 16 else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, tile.g),"
-                        " min(min(estimate.part7 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
+                        " min(min(estimate.part6 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, next_power_of_2(M)), min(estimate.part6, 4))"
+                        " if stride1.attended_2 == 1 else 1, next_power_of_2(M)))"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
+                        " if next_power_of_2(M) >= 128 else next_power_of_2(M)"
                     ),
                 ),
                 (
                     "estimate.part9",
                     (
-                        "cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                        " if next_power_of_2(M) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(M)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(estimate.part8, tile.u * tile.g * next_power_of_2(M) //"
+                        "max(min(estimate.part7, tile.u * tile.g * next_power_of_2(M) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(M), estimate.part10))"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(M), estimate.part9))"),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        " next_power_of_2(M))))"
+                    ),
+                ),
                 (
                     "estimate.part12",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.g *"
                         " next_power_of_2(M))))"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(tile.u, min(tile.u, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.g *"
-                        " next_power_of_2(M))))"
+                        "cdiv(cdiv(max(M, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11 *"
+                        " estimate.part12"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(cdiv(max(M, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12 *"
-                        " estimate.part13"
+                        "16.0 + (0.0 + (1.0 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13, estimate.part11 * estimate.part12))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14, estimate.part12 * estimate.part13))) + 1.0"
-                    ),
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3"
@@ -26096,59 +24115,57 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part3 if stride2.dw_scale == 1 else 1.0), estimate.part2 *"
                         " (estimate.part3 if estimate.part2 >= float(stride2.dw_scale) else 1.0)"
                         " if stride1.dw_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
+                ("estimate.part17", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part16 / rate.clock"),
+                ("estimate.part18", "gcd(16, stride1.dw_scale, cdiv(N, 128))"),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "max(min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4)"
+                        "max(min(min(1 if estimate.part18 < 16 else estimate.part18, 16, 4)"
                         " if stride2.dw_scale == 1 else 1, tile.u),"
                         " min(min(1 if gcd(16, stride2.dw_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.dw_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.dw_scale == 1 else 1, tile.g))"
                     ),
                 ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(M), estimate.part10))"),
+                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(M), estimate.part9))"),
+                (
+                    "estimate.part21",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 + estimate.part13 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.g * tile.u, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
+                        " (0.0 + float(estimate.part11 * estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part22",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 + estimate.part14 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) +"
-                        " (fitted.nest_peeled * float(estimate.part14) if estimate.part6 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.g * tile.u, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part12 * estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
                 ("invariance.outgrows_plan", "True"),
                 (
                     "slab.step",
@@ -26187,6 +24204,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -26261,6 +24279,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -26435,6 +24454,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -26632,108 +24675,31 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "next_power_of_2(M)",
                         (
-                            "1 if (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) > 1 else 0 if stride1.attended_2 == 1 and M > 0"
-                            " and M % 2 == 1 else gcd(16, M, stride3.attended_2, stride2.attended_2)"
+                            "0 if stride1.attended_2 == 1 and M > 0 and M % 2 == 1"
+                            " else gcd(16, M, stride3.attended_2, stride2.attended_2)"
                             " if gcd(16, M, stride3.attended_2, stride2.attended_2) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)), M)"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M)), M)"
                         ),
                         (
                             "cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) -"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M)) -"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M))"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M))"
                         ),
                         (
                             "cdiv(max(M, 1), cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024"
-                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128"
-                            " and (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M)) *"
+                            " and divides(64, M) else 4) if next_power_of_2(M) >= 128 else next_power_of_2(M)) *"
                             " (cdiv(next_power_of_2(M), 8 if next_power_of_2(M) >= 1024 and divides(64, M) else 4)"
-                            " if next_power_of_2(M) >= 128 and"
-                            " (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(M))"
-                        ),
-                        (
-                            "4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1"
+                            " if next_power_of_2(M) >= 128 else next_power_of_2(M))"
                         ),
                         "config.overlap",
-                        (
-                            "(4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1)"
-                            " if (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) > 1 else 1"
-                            " if (4 if gcd(16, M, stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(M) >= 512 and M + 4 - 1 <= next_power_of_2(M)"
-                            " and gcd(16, M, stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(M) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) > 1 else 0 if stride1.attended_2 == 1 and M > 0"
-                            " and M % 2 == 1 else gcd(16, M, stride3.attended_2, stride2.attended_2)"
-                            " if gcd(16, M, stride3.attended_2, stride2.attended_2) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -26741,7 +24707,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_looped",
-            digest="ad2c0bccdcad",
+            digest="4620e5fdc527",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -26829,6 +24795,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -26868,10 +24843,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -27167,32 +25151,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part45_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -27330,6 +25314,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -27422,7 +25415,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -27438,74 +25432,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -27514,233 +25513,233 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part27_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part26_stream_1))"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part29_stream_1",
+                    "estimate.part30_stream_1",
                     (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part31_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part31_stream_1",
-                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                    "estimate.part32_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1), gpu.sms)",
                 ),
-                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part33_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part27_stream_1))"),
+                ("estimate.part34_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part36_stream_1",
                     (
-                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
+                        "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1)"
                     ),
                 ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                ("estimate.part37_stream_1", "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part38_stream_1", "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0"),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part43_stream_1",
                     (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part46_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part45_stream_1))"
                     ),
                 ),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))"),
                 (
                     "estimate.part48_stream_1",
                     (
+                        "estimate.part47_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part45_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part49_stream_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " if stride2.x_scale == 1 else 1, estimate.part27_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part49_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
                     (
-                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_stream_1) +"
+                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
-                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
-                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part54_stream_1",
+                    "estimate.part52_stream_1",
                     (
-                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part38_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part33_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part34_stream_1 * (estimate.part33_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part53_stream_1", "float(estimate.part32_stream_1) * estimate.part52_stream_1 / rate.clock"),
+                ("estimate.part54_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part55_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part48_stream_1)) + (0.0"
-                        " if min(estimate.part48_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part45_stream_1)) +"
+                        " estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part44_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part47_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part45_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(estimate.part31_stream_1) /"
-                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part32_stream_1 * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part32_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part60_stream_1",
+                    "estimate.part61_stream_1",
                     (
-                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part27_stream_1)) * fitted.nest_dispatch /"
                         " rate.clock"
                     ),
                 ),
@@ -28319,6 +26318,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -28397,6 +26397,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -28571,6 +26572,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),

@@ -103,6 +103,7 @@ def block_scaled_linear_backward_dx_scale_attended_stream(
     N, row_tiles, split_u2, batch_count, group, u_count, M,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_I: tl.constexpr, BLOCK_I_REST: tl.constexpr, BLOCK_U2: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    w_desc, w_rest_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes attended, partial_sum."""
     if HEAD_MULTIPLE > 1:
@@ -142,6 +143,7 @@ def block_scaled_linear_backward_dx_scale_attended_stream(
     unmasked_hi = tl.minimum(128, N - 128 * u)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if end_step > first_step:
+        w_rest_from_u2_hi = tl.minimum(128 * u + u2_hi, N)
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = u2_lo + step * BLOCK_U2
             u2 = start + tl.arange(0, BLOCK_U2).to(INT)[None, :]
@@ -159,7 +161,10 @@ def block_scaled_linear_backward_dx_scale_attended_stream(
             u2_key_mask = u2_key < u2_hi
 
             # let block = sum(i < 128: x[m, t] * w[n, t])
-            w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
+            if w_desc is not None:
+                w = kl.tma_load_rows(w_desc, 128 * g * w_stride_1, w_stride_0, 128 * u + start, w_rest_from_u2_hi, 0)
+            else:
+                w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
             block = tl.dot(x, w.T, max_num_imprecise_acc=BLOCK_I if BLOCK_I < 128 else 128)
             if BLOCK_I_REST:
                 i_rest = BLOCK_I + tl.arange(0, BLOCK_I_REST).to(INT)[None, :]
@@ -168,7 +173,12 @@ def block_scaled_linear_backward_dx_scale_attended_stream(
                 t = 128 * g + i_rest
                 w_ptrs = w_ptr + (n * w_stride_0 + t * w_stride_1)
                 i_rest_mask = i_rest < 128
-                w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
+                if w_rest_desc is not None:
+                    w_rest = kl.tma_load_rows(
+                        w_rest_desc, 128 * g * w_stride_1, w_stride_0, 128 * u + start, w_rest_from_u2_hi, BLOCK_I
+                    )
+                else:
+                    w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
                 block = tl.dot(
                     x_rest, w_rest.T, block, max_num_imprecise_acc=BLOCK_I_REST if BLOCK_I_REST < 128 else 128
                 )
@@ -383,8 +393,7 @@ def block_scaled_linear_backward_dx_scale_staged_row_flat(
     attended_stride_0, attended_stride_1, attended_stride_2,
     K, N, M,
     INT: tl.constexpr, BLOCK_M_G: tl.constexpr, BLOCK_U: tl.constexpr, ALIGN: tl.constexpr, EVEN_U: tl.constexpr,
-    FULL_U: tl.constexpr, USED_U: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    FULL_U: tl.constexpr, USED_U: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """With attended in scratch from earlier launches, each row is read once and held in registers, with adjacent
     dimensions taken as one. Writes dx_scale."""
@@ -392,15 +401,12 @@ def block_scaled_linear_backward_dx_scale_staged_row_flat(
     m_g = pid_m_g * BLOCK_M_G + tl.arange(0, BLOCK_M_G).to(INT)[:, None]
     m_g_mask = m_g < M * (K // 128)
     u = tl.arange(0, BLOCK_U).to(INT)[None, :]
-    mask = ((u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U | (u < FULL_U)) & (u < USED_U)
-    attended_offset = m_g * attended_stride_1
-    u_shift = attended_offset % PEEL
-    u_mask, u_tile = kl.peel(mask, 0, u, u_shift, kl.multiple_of(tl.cdiv(N, 128), ALIGN), PEEL)
+    u_mask = ((u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U | (u < FULL_U)) & (u < USED_U)
     kl.pdl_wait(OVERLAP)
 
     # dx_scale[m, g] = sum(u: sum(u2 < 128 if n < N: dy[m, n] * block) * w_scale[u, g])
-    attended_ptrs = attended_ptr + kl.multiple_of(attended_offset, ROW_ALIGN) + u * attended_stride_2
-    attended = kl.load_row(attended_ptrs, m_g_mask, u_tile, "")
+    attended_ptrs = attended_ptr + kl.multiple_of(m_g * attended_stride_1, ALIGN) + u * attended_stride_2
+    attended = tl.load(attended_ptrs, m_g_mask & u_mask)
     total = tl.sum(tl.where(u_mask, attended, 0.0), 1, keep_dims=True)
     tl.store(dx_scale_ptr + m_g * dx_scale_stride_1, total, m_g_mask, eviction_policy=EVICT_STORES)
 
@@ -526,8 +532,7 @@ def block_scaled_linear_backward_dx_scale_staged_row(
     attended_stride_0, attended_stride_1, attended_stride_2,
     g_tiles, K, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_U: tl.constexpr, FULL_U: tl.constexpr, USED_U: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_U: tl.constexpr, FULL_U: tl.constexpr, USED_U: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """With attended in scratch from earlier launches, each row is read once and held in registers. Writes dx_scale."""
     pid = tl.program_id(0).to(INT)
@@ -538,15 +543,14 @@ def block_scaled_linear_backward_dx_scale_staged_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < K // 128
     u = tl.arange(0, BLOCK_U).to(INT)[None, None, :]
-    mask = ((u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U | (u < FULL_U)) & (u < USED_U)
-    attended_offset = m * attended_stride_0 + g * attended_stride_1
-    u_shift = attended_offset % PEEL
-    u_mask, u_tile = kl.peel(mask, 0, u, u_shift, kl.multiple_of(tl.cdiv(N, 128), ALIGN), PEEL)
+    u_mask = ((u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U | (u < FULL_U)) & (u < USED_U)
     kl.pdl_wait(OVERLAP)
 
     # dx_scale[m, g] = sum(u: sum(u2 < 128 if n < N: dy[m, n] * block) * w_scale[u, g])
-    attended_ptrs = attended_ptr + kl.multiple_of(attended_offset, ROW_ALIGN) + u * attended_stride_2
-    attended = kl.load_row(attended_ptrs, m_mask & g_mask, u_tile, "")
+    attended_ptrs = (
+        attended_ptr + kl.multiple_of(m * attended_stride_0 + g * attended_stride_1, ALIGN) + u * attended_stride_2
+    )
+    attended = tl.load(attended_ptrs, m_mask & g_mask & u_mask)
     total = tl.sum(tl.where(u_mask, attended, 0.0), 2, keep_dims=True)
     dx_scale_ptrs = dx_scale_ptr + m * dx_scale_stride_0 + g * dx_scale_stride_1
     tl.store(dx_scale_ptrs, total, m_mask & g_mask, eviction_policy=EVICT_STORES)
@@ -1299,6 +1303,7 @@ def block_scaled_linear_backward_dx_scale_attended_2_stream(
     g_slab_start, N, row_tiles, split_u2, batch_count, group, u_count, M,
     HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_I: tl.constexpr, BLOCK_I_REST: tl.constexpr, BLOCK_U2: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    w_desc, w_rest_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes attended_2, partial_sum."""
     if HEAD_MULTIPLE > 1:
@@ -1338,6 +1343,8 @@ def block_scaled_linear_backward_dx_scale_attended_2_stream(
     unmasked_hi = tl.minimum(128, N - 128 * u)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     if end_step > first_step:
+        w_offset = 128 * (g_slab_start + g) * w_stride_1
+        w_rest_from_u2_hi = tl.minimum(128 * u + u2_hi, N)
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = u2_lo + step * BLOCK_U2
             u2 = start + tl.arange(0, BLOCK_U2).to(INT)[None, :]
@@ -1355,7 +1362,10 @@ def block_scaled_linear_backward_dx_scale_attended_2_stream(
             u2_key_mask = u2_key < u2_hi
 
             # let block = sum(i < 128: x[m, t] * w[n, t])
-            w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
+            if w_desc is not None:
+                w = kl.tma_load_rows(w_desc, w_offset, w_stride_0, 128 * u + start, w_rest_from_u2_hi, 0)
+            else:
+                w = tl.load(w_ptr + (n * w_stride_0 + t_2 * w_stride_1), u2_key_mask & i_mask, other=0.0)
             block = tl.dot(x, w.T, max_num_imprecise_acc=BLOCK_I if BLOCK_I < 128 else 128)
             if BLOCK_I_REST:
                 i_rest = BLOCK_I + tl.arange(0, BLOCK_I_REST).to(INT)[None, :]
@@ -1364,7 +1374,12 @@ def block_scaled_linear_backward_dx_scale_attended_2_stream(
                 t = 128 * (g_slab_start + g) + i_rest
                 w_ptrs = w_ptr + (n * w_stride_0 + t * w_stride_1)
                 i_rest_mask = i_rest < 128
-                w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
+                if w_rest_desc is not None:
+                    w_rest = kl.tma_load_rows(
+                        w_rest_desc, w_offset, w_stride_0, 128 * u + start, w_rest_from_u2_hi, BLOCK_I
+                    )
+                else:
+                    w_rest = tl.load(w_ptrs, u2_key_mask & i_rest_mask, other=0.0)
                 block = tl.dot(
                     x_rest, w_rest.T, block, max_num_imprecise_acc=BLOCK_I_REST if BLOCK_I_REST < 128 else 128
                 )
@@ -1510,78 +1525,6 @@ def block_scaled_linear_backward_dx_scale_attended_2_deep(
 
 
 @triton.jit(do_not_specialize=["M", "g_slab_length", "split_u", "partial_sum_stride_0", "partial_sum_stride_1"])
-def block_scaled_linear_backward_dx_scale_slabs_g_split_flat_partials(
-    attended_2_ptr, partial_sum_ptr,
-    attended_2_stride_0, attended_2_stride_1, attended_2_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    u_part_tiles, N, M, g_slab_length, split_u,
-    INT: tl.constexpr, BLOCK_M_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_U: tl.constexpr, ONE_U_TILE: tl.constexpr,
-    ALIGN: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_U: tl.constexpr, ROW_ALIGN: tl.constexpr,
-):
-    """For each slab of g in turn, with attended_2 in scratch from earlier launches, several programs share each row,
-    and their partial results are merged, with adjacent dimensions taken as one. Writes partial_sum."""
-    pid = tl.program_id(0).to(INT)
-    pid_m_g = pid // u_part_tiles
-    m_g = pid_m_g * BLOCK_M_G + tl.arange(0, BLOCK_M_G).to(INT)[:, None]
-    m_g_mask = m_g < M * g_slab_length
-    u_part = pid % u_part_tiles
-    kl.pdl_wait(OVERLAP)
-    u_first = u_part * BLOCK_U
-    u_end = u_first + BLOCK_U if ONE_U_TILE else kl.multiple_of(tl.cdiv(N, 128), ALIGN) + (PEEL - 1)
-    u_step = BLOCK_U if ONE_U_TILE else split_u * BLOCK_U
-    total_acc = tl.zeros((BLOCK_M_G, BLOCK_U), tl.float32)
-    u_lanes = tl.arange(0, BLOCK_U).to(INT)[None, :]
-    attended_2_offset = m_g * attended_2_stride_1
-    u_shift = attended_2_offset % PEEL
-    for u_start in tl.range(u_first, u_end, u_step, num_stages=STAGES):
-        u = u_start + tl.arange(0, BLOCK_U).to(INT)[None, :]
-        u_test = (u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U
-        u_mask, u_tile = kl.peel(u_test, u_start, u_lanes, u_shift, kl.multiple_of(tl.cdiv(N, 128), ALIGN), PEEL)
-
-        # dx_scale[m, g] = sum(u: sum(u2 < 128 if n < N: dy[m, n] * block) * w_scale[u, g])
-        attended_2_ptrs = (
-            attended_2_ptr + (kl.multiple_of(attended_2_offset, ROW_ALIGN) + u_start * attended_2_stride_2)
-            + u_lanes * attended_2_stride_2
-        )
-        attended_2 = kl.load_row(attended_2_ptrs, m_g_mask, u_tile, "")
-        total_acc = tl.where(u_mask, total_acc + attended_2, total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + u_part * partial_sum_stride_0 + m_g * partial_sum_stride_2
-    tl.store(partial_sum_ptrs, total, m_g_mask)
-
-
-@triton.jit(do_not_specialize=["M", "split_u"])
-def block_scaled_linear_backward_dx_scale_slabs_g_split_flat_merge(
-    dx_scale_ptr, partial_sum_ptr,
-    dx_scale_stride_0, dx_scale_stride_1,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    g_tiles, g_slab_length, g_slab_start, M, split_u,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_U_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes dx_scale."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
-    g_mask = (g < g_slab_length) | EVEN_G
-    u_parts = tl.arange(0, BLOCK_U_PARTS).to(INT)[:, None, None]
-    u_parts_mask = u_parts < split_u
-    kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = (
-        partial_sum_ptr + u_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + g * partial_sum_stride_2
-    )
-    partial_sum = tl.load(partial_sum_ptrs, u_parts_mask & m_mask & g_mask)
-
-    # dx_scale[m, g] = sum(u: sum(u2 < 128 if n < N: dy[m, n] * block) * w_scale[u, g])
-    total = tl.sum(tl.where(u_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    dx_scale_ptrs = dx_scale_ptr + m * dx_scale_stride_0 + (g_slab_start + g) * dx_scale_stride_1
-    tl.store(dx_scale_ptrs, total, m_mask & g_mask)
-
-
-@triton.jit(do_not_specialize=["M", "g_slab_length", "split_u", "partial_sum_stride_0", "partial_sum_stride_1"])
 def block_scaled_linear_backward_dx_scale_slabs_g_split_partials(
     attended_2_ptr, partial_sum_ptr,
     attended_2_stride_0, attended_2_stride_1, attended_2_stride_2,
@@ -1628,6 +1571,37 @@ def block_scaled_linear_backward_dx_scale_slabs_g_split_partials(
     tl.store(partial_sum_ptrs, total, m_mask & g_mask)
 
 
+@triton.jit(do_not_specialize=["M", "split_u"])
+def block_scaled_linear_backward_dx_scale_slabs_g_split_merge(
+    dx_scale_ptr, partial_sum_ptr,
+    dx_scale_stride_0, dx_scale_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    g_tiles, g_slab_length, g_slab_start, M, split_u,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_U_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes dx_scale."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // g_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
+    m_mask = m < M
+    pid_g = pid % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
+    g_mask = (g < g_slab_length) | EVEN_G
+    u_parts = tl.arange(0, BLOCK_U_PARTS).to(INT)[:, None, None]
+    u_parts_mask = u_parts < split_u
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + u_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + g * partial_sum_stride_2
+    )
+    partial_sum = tl.load(partial_sum_ptrs, u_parts_mask & m_mask & g_mask)
+
+    # dx_scale[m, g] = sum(u: sum(u2 < 128 if n < N: dy[m, n] * block) * w_scale[u, g])
+    total = tl.sum(tl.where(u_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    dx_scale_ptrs = dx_scale_ptr + m * dx_scale_stride_0 + (g_slab_start + g) * dx_scale_stride_1
+    tl.store(dx_scale_ptrs, total, m_mask & g_mask)
+
+
 @triton.jit(do_not_specialize=["M", "g_slab_length"])
 def block_scaled_linear_backward_dx_scale_slabs_g_row(
     dx_scale_ptr, attended_2_ptr,
@@ -1635,8 +1609,7 @@ def block_scaled_linear_backward_dx_scale_slabs_g_row(
     attended_2_stride_0, attended_2_stride_1, attended_2_stride_2,
     g_tiles, N, g_slab_start, M, g_slab_length,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_U: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_U: tl.constexpr, FULL_U: tl.constexpr, USED_U: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_U: tl.constexpr, FULL_U: tl.constexpr, USED_U: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """For each slab of g in turn, with attended_2 in scratch from earlier launches, each row is read once and held in
     registers. Writes dx_scale."""
@@ -1648,15 +1621,15 @@ def block_scaled_linear_backward_dx_scale_slabs_g_row(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < g_slab_length
     u = tl.arange(0, BLOCK_U).to(INT)[None, None, :]
-    mask = ((u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U | (u < FULL_U)) & (u < USED_U)
-    attended_2_offset = m * attended_2_stride_0 + g * attended_2_stride_1
-    u_shift = attended_2_offset % PEEL
-    u_mask, u_tile = kl.peel(mask, 0, u, u_shift, kl.multiple_of(tl.cdiv(N, 128), ALIGN), PEEL)
+    u_mask = ((u < kl.multiple_of(tl.cdiv(N, 128), ALIGN)) | EVEN_U | (u < FULL_U)) & (u < USED_U)
     kl.pdl_wait(OVERLAP)
 
     # dx_scale[m, g] = sum(u: sum(u2 < 128 if n < N: dy[m, n] * block) * w_scale[u, g])
-    attended_2_ptrs = attended_2_ptr + kl.multiple_of(attended_2_offset, ROW_ALIGN) + u * attended_2_stride_2
-    attended_2 = kl.load_row(attended_2_ptrs, m_mask & g_mask, u_tile, "")
+    attended_2_ptrs = (
+        attended_2_ptr + kl.multiple_of(m * attended_2_stride_0 + g * attended_2_stride_1, ALIGN)
+        + u * attended_2_stride_2
+    )
+    attended_2 = tl.load(attended_2_ptrs, m_mask & g_mask & u_mask)
     total = tl.sum(tl.where(u_mask, attended_2, 0.0), 2, keep_dims=True)
     dx_scale_ptrs = dx_scale_ptr + m * dx_scale_stride_0 + (g_slab_start + g) * dx_scale_stride_1
     tl.store(dx_scale_ptrs, total, m_mask & g_mask, eviction_policy=EVICT_STORES)
@@ -1705,4 +1678,4 @@ def block_scaled_linear_backward_dx_scale_slabs_g_looped(
     tl.store(dx_scale_ptrs, total, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dx_scale, DESCRIPTION, digest="bbcac9d40f57")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dx_scale, DESCRIPTION, digest="798bd85c7800")

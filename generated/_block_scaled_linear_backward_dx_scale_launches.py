@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dx_scale",
-    digest="bbcac9d40f57",
+    digest="798bd85c7800",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="staged_split_flat",
-            digest="5ac58a711e87",
+            digest="0308cd94305b",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -116,6 +116,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -155,10 +164,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -450,32 +468,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part60_stream_1,"
+                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -622,6 +640,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -714,7 +741,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -730,74 +758,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -806,234 +839,234 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part36_stream_1",
-                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
+                ("estimate.part36_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part37_stream_1",
+                    "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part48_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part49_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
-                (
-                    "estimate.part56_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+                        " (0.0 if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1))"
+                        " + (0.0 if min(estimate.part57_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -1694,6 +1727,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -1769,6 +1803,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -1942,6 +1977,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -2204,7 +2263,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row_flat",
-            digest="9fb4376ae82e",
+            digest="d9eaa3d2a95c",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -2295,6 +2354,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -2334,10 +2402,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -2588,43 +2665,17 @@ DESCRIPTION = runtime.Description(
                         "('late' if cdiv(M * (K / 128), tile.m_g) * tile.m_g *"
                         " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                         " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                        " if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(cdiv(N, 128))) *"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                         " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                         " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(cdiv(N, 128))) > 16384 * gpu.sms"
+                        " else next_power_of_2(cdiv(N, 128))) > 16384 * gpu.sms"
                         " and cdiv(M * (K / 128), tile.m_g) * tile.m_g *"
                         " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                         " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                        " if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(cdiv(N, 128))) *"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                         " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                         " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1 =="
-                        " 0 else next_power_of_2(cdiv(N, 128))) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else next_power_of_2(cdiv(N, 128))) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
                         " else 'none'"
                     ),
                 ),
@@ -2639,32 +2690,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part60_stream_1,"
+                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -2711,14 +2762,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
-                " (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part20, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part14))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part23 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part24 + estimate.part27)))"
+                " (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part19, estimate.part23,"
+                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part13))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part22 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part23 + estimate.part26)))"
             ),
             terms=(
                 ("aligned.attended", "True"),
@@ -2801,6 +2852,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -2893,7 +2953,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -2909,74 +2970,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -2985,234 +3051,234 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part36_stream_1",
-                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
+                ("estimate.part36_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part37_stream_1",
+                    "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part48_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part49_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
-                (
-                    "estimate.part56_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+                        " (0.0 if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1))"
+                        " + (0.0 if min(estimate.part57_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -3617,73 +3683,64 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8",
                     (
-                        "4 if estimate.part7 < 4 and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128)) and estimate.part7 == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1"
+                        "max(0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
                     ),
                 ),
+                ("estimate.part9", "gcd(16, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0"
-                        " and cdiv(N, 128) % 2 == 1 else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+                        "max(min(min(estimate.part8 if estimate.part6 < 16 else estimate.part6, 16, 4)"
+                        " if stride2.attended == 1 else 1, tile.m_g),"
+                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 4)"
+                        " if stride1.attended == 1 else 1, next_power_of_2(cdiv(N, 128))))"
                     ),
                 ),
-                ("estimate.part10", "gcd(16, stride2.attended, cdiv(N, 128))"),
                 (
                     "estimate.part11",
                     (
-                        "max(min(min(estimate.part9 if estimate.part6 < 16 else estimate.part6, 16, 4)"
-                        " if stride2.attended == 1 else 1, tile.m_g),"
-                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 4)"
-                        " if stride1.attended == 1 else 1, next_power_of_2(cdiv(N, 128))), min(estimate.part8, 4))"
+                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                        " else next_power_of_2(cdiv(N, 128))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
-                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and estimate.part8 - 1 == 0 else next_power_of_2(cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part11, tile.m_g * next_power_of_2(cdiv(N, 128)) //"
+                        "max(min(estimate.part10, tile.m_g * next_power_of_2(cdiv(N, 128)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part14", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part13)"),
+                ("estimate.part13", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part12)"),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(tile.m_g, min(tile.m_g, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        " next_power_of_2(cdiv(N, 128)))))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.m_g, min(tile.m_g, cdiv(config.warps * gpu.warp_size * estimate.part13,"
-                        " next_power_of_2(cdiv(N, 128)))))"
+                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part11) * estimate.part11,"
+                        " min(config.warps * gpu.warp_size, estimate.part13)) * estimate.part14"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part12) * estimate.part12,"
-                        " min(config.warps * gpu.warp_size, estimate.part14)) * estimate.part15"
+                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part15, estimate.part14))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16, estimate.part15))) + 1.0"
-                    ),
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.attended == 1"
@@ -3692,55 +3749,53 @@ DESCRIPTION = runtime.Description(
                         " 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.dx_scale == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock"),
-                ("estimate.part21", "gcd(16, M * (K / 128))"),
+                ("estimate.part19", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part18 / rate.clock"),
+                ("estimate.part20", "gcd(16, M * (K / 128))"),
+                (
+                    "estimate.part21",
+                    (
+                        "min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4) if stride1.dx_scale == 1"
+                        " else 1, tile.m_g)"
+                    ),
+                ),
                 (
                     "estimate.part22",
                     (
-                        "min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4) if stride1.dx_scale == 1"
-                        " else 1, tile.m_g)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(tile.m_g, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
+                        " (0.0 + float(estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part13))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part13) >"
+                        " min(gpu.warp_size, estimate.part13) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part11)) +"
-                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part8 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, cdiv(tile.m_g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part14))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part14) >"
-                        " min(gpu.warp_size, estimate.part14) else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part26", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
                 (
                     "invariance.outgrows_plan",
                     (
@@ -3764,6 +3819,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -3837,6 +3893,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -4009,6 +4066,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -4202,13 +4283,7 @@ DESCRIPTION = runtime.Description(
                         "tile.m_g",
                         "next_power_of_2(cdiv(N, 128))",
                         (
-                            "1 if (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) > 1"
-                            " else 0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            "0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
                             " else gcd(16, cdiv(N, 128), stride2.attended)"
                             " if gcd(16, cdiv(N, 128), stride2.attended) < 16 else 1"
                         ),
@@ -4216,106 +4291,31 @@ DESCRIPTION = runtime.Description(
                             "divides(cdiv(max(cdiv(N, 128), 1),"
                             " cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128))), cdiv(N, 128))"
+                            " else next_power_of_2(cdiv(N, 128))), cdiv(N, 128))"
                         ),
                         (
                             "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                             " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                            " if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128))) -"
+                            " else next_power_of_2(cdiv(N, 128))) -"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128)))"
+                            " else next_power_of_2(cdiv(N, 128)))"
                         ),
                         (
                             "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                             " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                            " if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) - 1"
-                            " == 0 else next_power_of_2(cdiv(N, 128)))"
-                        ),
-                        (
-                            "4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1"
+                            " else next_power_of_2(cdiv(N, 128)))"
                         ),
                         "config.overlap",
-                        (
-                            "(4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1)"
-                            " if (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) > 1"
-                            " else 1 if (4 if gcd(16, cdiv(N, 128), stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride2.attended >= 0 else 1) > 1"
-                            " else 0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
-                            " else gcd(16, cdiv(N, 128), stride2.attended)"
-                            " if gcd(16, cdiv(N, 128), stride2.attended) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -4323,7 +4323,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped_flat",
-            digest="673b2e51363f",
+            digest="880710572f5a",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -4413,6 +4413,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -4452,10 +4461,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -4738,32 +4756,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part60_stream_1,"
+                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -4899,6 +4917,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -4991,7 +5018,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -5007,74 +5035,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -5083,234 +5116,234 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part36_stream_1",
-                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
+                ("estimate.part36_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part37_stream_1",
+                    "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part48_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part49_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
-                (
-                    "estimate.part56_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+                        " (0.0 if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1))"
+                        " + (0.0 if min(estimate.part57_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -5855,6 +5888,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -5929,6 +5963,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -6101,6 +6136,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -6330,7 +6389,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_split",
-            digest="06980b2c0d85",
+            digest="9aecc8991bda",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -6421,6 +6480,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -6460,10 +6528,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -6767,32 +6844,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part60_stream_1,"
+                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -6939,6 +7016,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -7031,7 +7117,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -7047,74 +7134,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -7123,234 +7215,234 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part36_stream_1",
-                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
+                ("estimate.part36_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part37_stream_1",
+                    "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part48_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part49_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
-                (
-                    "estimate.part56_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+                        " (0.0 if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1))"
+                        " + (0.0 if min(estimate.part57_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -8038,6 +8130,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -8117,6 +8210,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -8290,6 +8384,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -8563,7 +8681,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row",
-            digest="fbb2d085eb19",
+            digest="3b91be22d432",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -8654,6 +8772,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -8693,10 +8820,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -8961,44 +9097,18 @@ DESCRIPTION = runtime.Description(
                         "('late' if cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
                         " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                         " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                        " if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                        " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                         " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                         " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                        " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
+                        " else next_power_of_2(cdiv(N, 128))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(K / 128, tile.g) * tile.m * tile.g *"
                         " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                         " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                        " if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                        " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                         " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                         " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                        " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " else next_power_of_2(cdiv(N, 128))) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
@@ -9012,32 +9122,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part60_stream_1,"
+                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -9084,14 +9194,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
-                " (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part21, estimate.part25,"
-                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part14))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part25 + estimate.part28)))"
+                " (0.0 + float(M * (K / 128) * 4))) / rate.memory, estimate.part20, estimate.part24,"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part13))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
+                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part20 + estimate.part24 + estimate.part27)))"
             ),
             terms=(
                 ("aligned.attended", "True"),
@@ -9174,6 +9284,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -9266,7 +9385,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -9282,74 +9402,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -9358,234 +9483,234 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part36_stream_1",
-                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
+                ("estimate.part36_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part37_stream_1",
+                    "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part48_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part49_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
-                (
-                    "estimate.part56_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+                        " (0.0 if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1))"
+                        " + (0.0 if min(estimate.part57_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -9989,84 +10114,74 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
-                        "4 if estimate.part6 < 4 and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128)) and estimate.part6 == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                        " and stride2.attended >= 0 else 1"
+                        "max(0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part6 if estimate.part6 < 16 else 1, 1)"
                     ),
                 ),
+                ("estimate.part8", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part9", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part8",
+                    "estimate.part10",
                     (
-                        "max(1 if estimate.part7 > 1 else 0 if stride1.attended == 1 and cdiv(N, 128) > 0"
-                        " and cdiv(N, 128) % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+                        "max(min(min(estimate.part7 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, tile.m), min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 4)"
+                        " if stride2.attended == 1 else 1, tile.g),"
+                        " min(min(estimate.part7 if estimate.part9 < 16 else estimate.part9, 16, 4)"
+                        " if stride1.attended == 1 else 1, next_power_of_2(cdiv(N, 128))))"
                     ),
                 ),
-                ("estimate.part9", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part10", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
                     "estimate.part11",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, tile.m), min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 4)"
-                        " if stride2.attended == 1 else 1, tile.g),"
-                        " min(min(estimate.part8 if estimate.part10 < 16 else estimate.part10, 16, 4)"
-                        " if stride1.attended == 1 else 1, next_power_of_2(cdiv(N, 128))), min(estimate.part7, 4))"
+                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                        " else next_power_of_2(cdiv(N, 128))"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
-                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and estimate.part7 - 1 == 0 else next_power_of_2(cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part11, tile.m * tile.g * next_power_of_2(cdiv(N, 128)) //"
+                        "max(min(estimate.part10, tile.m * tile.g * next_power_of_2(cdiv(N, 128)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part14", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part13)"),
+                ("estimate.part13", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part12)"),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        " next_power_of_2(cdiv(N, 128)))))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part13,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.g *"
                         " next_power_of_2(cdiv(N, 128)))))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.g *"
-                        " next_power_of_2(cdiv(N, 128)))))"
+                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part11) * estimate.part11,"
+                        " min(config.warps * gpu.warp_size, estimate.part13)) * estimate.part14 * estimate.part15"
                     ),
                 ),
                 (
                     "estimate.part17",
                     (
-                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part12) * estimate.part12,"
-                        " min(config.warps * gpu.warp_size, estimate.part14)) * estimate.part15 * estimate.part16"
+                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part18",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part17) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part17, estimate.part15 * estimate.part16))) + 1.0"
-                    ),
+                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4 if stride3.attended == 1"
@@ -10078,58 +10193,56 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part4 if stride2.dx_scale == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.dx_scale) else 1.0)"
                         " if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part21", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "gcd(16, stride2.dx_scale, K / 128)"),
+                ("estimate.part20", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part21", "gcd(16, stride2.dx_scale, K / 128)"),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
                         "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
                         " if stride2.dx_scale == 1 else 1, tile.m),"
-                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4) if stride1.dx_scale == 1"
+                        " min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4) if stride1.dx_scale == 1"
                         " else 1, tile.g))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
+                        " (0.0 + float(estimate.part14 * estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part13))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part13) >"
+                        " min(gpu.warp_size, estimate.part13) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part17 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) +"
-                        " (fitted.nest_peeled * float(estimate.part17) if estimate.part7 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part23)) +"
-                        " (0.0 if min(estimate.part23, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part15 * estimate.part16))) / 1.0) +"
-                        " (0.0 + float(estimate.part15 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part14))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part14) >"
-                        " min(gpu.warp_size, estimate.part14) else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
                 (
                     "invariance.outgrows_plan",
                     (
@@ -10153,6 +10266,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -10227,6 +10341,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -10399,6 +10514,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -10594,14 +10733,7 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "next_power_of_2(cdiv(N, 128))",
                         (
-                            "1 if (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) > 1 else 0 if stride1.attended == 1"
-                            " and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            "0 if stride1.attended == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
                             " else gcd(16, cdiv(N, 128), stride3.attended, stride2.attended)"
                             " if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 16 else 1"
                         ),
@@ -10609,111 +10741,31 @@ DESCRIPTION = runtime.Description(
                             "divides(cdiv(max(cdiv(N, 128), 1),"
                             " cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))),"
-                            " cdiv(N, 128))"
+                            " else next_power_of_2(cdiv(N, 128))), cdiv(N, 128))"
                         ),
                         (
                             "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                             " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                            " if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) -"
+                            " else next_power_of_2(cdiv(N, 128))) -"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128)))"
+                            " else next_power_of_2(cdiv(N, 128)))"
                         ),
                         (
                             "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                             " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                            " if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128)))"
-                        ),
-                        (
-                            "4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1"
+                            " else next_power_of_2(cdiv(N, 128)))"
                         ),
                         "config.overlap",
-                        (
-                            "(4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1)"
-                            " if (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) > 1 else 1"
-                            " if (4 if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended == 1 and aligned.attended > 0 and stride3.attended >= 0"
-                            " and stride2.attended >= 0 else 1) > 1 else 0 if stride1.attended == 1"
-                            " and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
-                            " else gcd(16, cdiv(N, 128), stride3.attended, stride2.attended)"
-                            " if gcd(16, cdiv(N, 128), stride3.attended, stride2.attended) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -10721,7 +10773,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped",
-            digest="28255815b418",
+            digest="a0f4face1b30",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -10811,6 +10863,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -10850,10 +10911,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -11148,32 +11218,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part60_stream_1,"
+                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -11309,6 +11379,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -11401,7 +11480,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -11417,74 +11497,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -11493,234 +11578,234 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
-                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
+                    "estimate.part30_stream_1",
+                    "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
-                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part34_stream_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part36_stream_1",
-                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1)",
                 ),
+                ("estimate.part36_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part37_stream_1",
+                    "estimate.part35_stream_1 * estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
                     (
-                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part42_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part45_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
-                ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part48_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part47_stream_1",
                     (
-                        "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
+                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part49_stream_1", "gcd(16, stride2.w_scale, K / 128)"),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
-                        " 1.0"
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
-                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
-                (
-                    "estimate.part56_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
-                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part36_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part36_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part33_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part35_stream_1 * estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part34_stream_1 / estimate.part34_stream_1 *"
+                        " (estimate.part36_stream_1 if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " estimate.part26_stream_1))"
+                        "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
+                        " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
+                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part46_stream_1 + estimate.part47_stream_1 * 3 +"
+                        " estimate.part45_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part50_stream_1)) +"
+                        " (0.0 if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part57_stream_1))"
+                        " + (0.0 if min(estimate.part57_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part35_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part63_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -12278,6 +12363,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -12356,6 +12442,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -12528,6 +12615,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -13127,8 +13238,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -13268,11 +13380,18 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * 4 <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4 <= hopper.room_hopper_1 - 4 *"
-                        " launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -13958,23 +14077,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("stride3.partial_sum", "M * (K / 128) if split.u > 1 else 0"),
                 ("stride2.partial_sum", "K / 128 if M > 1 else 0"),
                 ("stride1.partial_sum", "1 if K / 128 > 1 else 0"),
@@ -14416,9 +14535,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -14531,7 +14656,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
                     " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -15551,8 +15676,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -15692,11 +15818,18 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * 4 <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4 <= hopper.room_hopper_1 - 4 *"
-                        " launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -16383,23 +16516,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(cdiv(N, 128)) * tile.u2"),
                 ("estimate.part0", "float(min(M * (K / 128) * cdiv(N, 128) * 128, M * (K / 128) * N) * 4)"),
                 ("estimate.part1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
@@ -16715,9 +16848,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -16825,7 +16964,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
                     " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -17815,8 +17954,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.u_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.u_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -17956,11 +18096,18 @@ DESCRIPTION = runtime.Description(
                         " and stride2.block % 16 == 0 and stride1.block % 16 == 0)) and split.i_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.u_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * 4 <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4 <= hopper.room_hopper_1 - 4 *"
-                        " launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * 4) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 2 if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * 4) // launch.stage_bytes_hopper_1 >="
+                        " min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * 4) // launch.stage_bytes_hopper_1,"
+                        " 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -18638,23 +18785,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements", "tile.m * tile.g * tile.u * tile.u2"),
                 ("estimate.part0", "float(min(M * (K / 128) * cdiv(N, 128) * 128, M * (K / 128) * N) * 4)"),
                 ("estimate.part1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
@@ -18973,9 +19120,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.u_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.u_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.u_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.i_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -19087,7 +19240,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.i_1 == 1 or split.i_1 <= launch.steps_hopper_1 // 2"
                     " and split.i_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
@@ -20180,2239 +20333,8 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
-            name="slabs_g_split_flat",
-            digest="32c826b1836d",
-            applies=(
-                "M * g_slab_length * cdiv(N, 128) <= 16 *"
-                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
-                " and (stride3.attended_2 == stride2.attended_2 * g_slab_length or M == 1)"
-            ),
-            preferred=(
-                "(M * (K / 128) * cdiv(N, 128) > 16 *"
-                " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
-                " or M * (K / 128) * cdiv(N, 128) > 134217728 and K / 128 >= 512)"
-                " and M * g_slab_length < 4 * gpu.sms and cdiv(N, 128) > 8192"
-                " and not divides(fit(64, max(16, 2 * g_slab_length - 1)), g_slab_length)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "variant_1",
-                    ("stream", "deep"),
-                    "'stream'",
-                    alternatives=(
-                        "'deep'",
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "operands_1",
-                    ("given", "aligned"),
-                    "'given'",
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.m_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "fit(16 if stream.rows_stream_1 <= 16"
-                        " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                        " (3 * stream.query_bytes_stream_1))) if config.variant_1 == 'stream'"
-                        " else fit(stream.rows_deep_1, 128)"
-                    ),
-                    alternatives=(
-                        (
-                            "(min(fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))), 32) if stream.rows_stream_1 <= 32"
-                            " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > gpu.sms"
-                            " or stream.width_stream_1 > 256"
-                            " else fit(128, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1))) if stream.rows_stream_1 >= 512"
-                            " and (stream.width_stream_1 > 128 or gpu.capability != 90)"
-                            " else fit(16 if stream.rows_stream_1 <= 16"
-                            " else 64, min(32768 // stream.width_stream_1, gpu.shared_bytes //"
-                            " (3 * stream.query_bytes_stream_1)))) if config.variant_1 == 'stream'"
-                            " else fit(stream.rows_deep_1, 128)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "group_1",
-                    (1, 8, 64, 512),
-                    (
-                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 8"
-                        " and float(min(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1), 64) *"
-                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
-                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
-                        " if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
-                        " if config.variant_1 == 'stream' else 1"
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "merge_1",
-                    (8, 16, 32, 64, 128, 256),
-                    "128 if config.variant_1 == 'stream' else 32",
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "overlap_1",
-                    ("none", "within", "late", "early"),
-                    "'late' if gpu.pdl else 'none'",
-                    group="_1",
-                ),
-                runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
-                runtime.Knob(
-                    "tile.u2_1",
-                    (16, 32, 64, 128, 256),
-                    (
-                        "max(fit(64 if tile.m_1 > 32 or 4 *"
-                        " max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms or stream.key_bytes_stream_1 > 256"
-                        " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2,"
-                        " 65536) if tile.m_1 < 64 else (gpu.shared_bytes * 7 // 8 - tile.m_1 *"
-                        " stream.query_bytes_stream_1) // 2) // (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
-                        " if config.variant_1 == 'stream' else fit(stream.columns_deep_1, 128)"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(fit(32, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if tile.m_1 < 64"
-                            " or stream.key_bytes_stream_1 > 512 or stream.columns_stream_1 <= 32"
-                            " or stream.most_seen_stream_1 < stream.columns_stream_1"
-                            " and max(fit(64 if tile.m_1 > 32"
-                            " or 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) < stream.columns_stream_1"
-                            " else max(fit(64 if tile.m_1 > 32"
-                            " or 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " or stream.key_bytes_stream_1 > 256"
-                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
-                            " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
-                            " and tile.m_1 == 128 else 128)"
-                        ),
-                        (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " 2, 65536) if tile.m_1 < 64 else"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
-                            " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
-                            " and tile.m_1 == 128 else 128)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "warps_1",
-                    (1, 2, 4, 8, 16),
-                    (
-                        "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
-                        " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
-                    ),
-                    alternatives=(
-                        (
-                            "(2 if gpu.capability and tile.m_1 == 16"
-                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
-                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
-                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
-                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "stages_1",
-                    (1, 2, 3, 4, 5),
-                    (
-                        "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                        " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1)"
-                        " if config.variant_1 == 'stream'"
-                        " else max(min(4, gpu.shared_bytes * 7 // 8 //"
-                        " ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-                    ),
-                    alternatives=(
-                        (
-                            "(max(min(2, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1) if tile.u2_1 > 32"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1))"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(4, gpu.shared_bytes * 7 // 8 //"
-                            " ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-                        ),
-                        (
-                            "(3 if tile.m_1 < 64 and max(min(2,"
-                            " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1) > 1"
-                            " and max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) <= gpu.sms"
-                            " else max(min(3, (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
-                            " (tile.u2_1 * (stream.key_bytes_stream_1 + tile.m_1 * 2))), 1))"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(4, gpu.shared_bytes * 7 // 8 //"
-                            " ((tile.m_1 + tile.u2_1) * tile.i_1 * 2 * 2 // 2)), 1)"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "split.u2_1",
-                    (
-                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
-                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
-                    ),
-                    (
-                        "max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                        " if config.variant_1 == 'stream'"
-                        " else max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                        " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                    ),
-                    alternatives=(
-                        (
-                            "max(min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                        (
-                            "max(min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
-                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
-                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
-                            " if config.variant_1 == 'stream'"
-                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
-                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
-                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "registers_1",
-                    (128, 168, 255),
-                    (
-                        "(128 if gpu.capability and tile.m_1 == 16"
-                        " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
-                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                    ),
-                    alternatives=(
-                        (
-                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
-                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
-                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
-                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
-                            " if gpu.capability and tile.m_1 == 16"
-                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
-                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob(
-                    "tile.u",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(cdiv(N, 128), 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(cdiv(N, 128), 8192 if cdiv(N, 128) > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(cdiv(N, 128), min(2 * gpu.tile, 64"
-                            " if 8 * cdiv(N, 128) >= 448 * cdiv(cdiv(N, 128), 64) else 32"
-                            " if 8 * cdiv(N, 128) >= 224 * cdiv(cdiv(N, 128), 32) else 16)"
-                            " if 5 * cdiv(N, 128) < 4 * fit(cdiv(N, 128), 2 * gpu.tile) *"
-                            " cdiv(cdiv(N, 128), fit(cdiv(N, 128), 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m_g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M * g_slab_length, min(2 * gpu.tile // tile.u, M * g_slab_length // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M * g_slab_length, min(2 * gpu.tile // tile.u, gpu.tile // 2 // tile.u, M *"
-                            " g_slab_length // (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.u",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(cdiv(N, 128), tile.u), 4 * gpu.sms // max(cdiv(M * g_slab_length, tile.m_g), 1))",
-                    alternatives=(
-                        (
-                            "fit(cdiv(cdiv(N, 128), tile.u), 4 *"
-                            " (4 * gpu.sms // max(cdiv(M * g_slab_length, tile.m_g), 1)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4 and tile.u >= 512"
-                        " and cdiv(N, 128) > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                        " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 3"
-                        " if launch.elements <= 8192 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M * g_slab_length, tile.m_g) * split.u * tile.m_g * tile.u > 16384 * gpu.sms"
-                        " or cdiv(cdiv(cdiv(N, 128) + ((4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4"
-                        " and tile.u >= 512 and cdiv(N, 128) > 0 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) -"
-                        " 1), tile.u), split.u) > 2) and cdiv(M * g_slab_length, tile.m_g) * split.u * tile.m_g *"
-                        " tile.u <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "float(slab.count) * ((0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " float(M * K) * 1.0 / rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
-                " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
-                " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
-                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
-                " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
-                " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
-                " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
-                " / rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) * 1.0 /"
-                " rate.memory if config.operands_1 == 'aligned'"
-                " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0.0) +"
-                " ((fitted.stream_launch + estimate.part2_deep_1 * fitted.stream_deep_program) / rate.clock +"
-                " overlapped(0.0 + estimate.part6_deep_1 *"
-                " (float(2 * tile.m_1 * max(tile.u2_1, 32 + tile.u2_1 // 2) * cdiv(128, tile.i_1) * tile.i_1) /"
-                " rate.mma * (1.0 if gpu.capability >= 90 and tile.m_1 >= 64 and config.warps_1 >= 4"
-                " else fitted.stream_mma_sync)) / rate.clock + estimate.part6_deep_1 *"
-                " (float(tile.m_1 * tile.u2_1) * (2.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen_deep_1 < stream.columns_deep_1 else 1.0) / estimate.part5_deep_1, 1.0)"
-                " + 1.0 + 0.0 * fitted.stream_softmax) / rate.lanes + fitted.stream_deep_step) / rate.clock +"
-                " estimate.part6_deep_1 * (float(tile.m_1 * cdiv(128, tile.i_1) * tile.i_1 *"
-                " (0 if operands.aligned.x_deep_1 and operands.stride1.x_deep_1 == 1"
-                " and (operands.stride2.x_deep_1 % 16 == 0 or stream.head_multiple_deep_1 > 1) else 1) + tile.u2_1 *"
-                " cdiv(128, tile.i_1) * tile.i_1 * (0 if operands.aligned.w_deep_1"
-                " and operands.stride1.w_deep_1 == 1"
-                " and (operands.stride2.w_deep_1 % 16 == 0 or stream.head_multiple_deep_1 > 1) else 1)) *"
-                " fitted.stream_narrow / rate.lanes) / rate.clock + estimate.part6_deep_1 * (0.0 / rate.lanes) /"
-                " rate.clock, estimate.part6_deep_1 *"
-                " (float(tile.m_1 * estimate.part7_deep_1 + tile.u2_1 * estimate.part7_deep_1) * fitted.stream_l2 *"
-                " float(gpu.sms) * rate.clock / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
-                " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
-                " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
-                " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
-                " (0.0 + float(estimate.part11_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part36_deep_1, estimate.part41_deep_1,"
-                " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
-                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part36_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
-                " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
-                " (0.0 + estimate.part2 * max(1.0 - estimate.part1 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
-                " estimate.part21, estimate.part26,"
-                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part26 + estimate.part30)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part34) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) +"
-                " (0.0 + float(min(M * g_slab_length, M * (K / 128)) * 4))) / rate.memory, estimate.part50,"
-                " estimate.part54, (estimate.part55 *"
-                " (estimate.part56 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part53 * max(estimate.part34 / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
-                " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part57) + fitted.nest_not_overlapped *"
-                " (estimate.part50 + estimate.part54 + estimate.part57))))"
-            ),
-            slabs="slab.count",
-            terms=(
-                ("aligned.attended_2", "True"),
-                ("bytes.attended_2", "4"),
-                ("stride3.attended_2", "g_slab_length * cdiv(cdiv(N, 128), 16) * 16 if M > 1 else 0"),
-                ("stride2.attended_2", "cdiv(cdiv(N, 128), 16) * 16 if g_slab_length > 1 else 0"),
-                ("stride1.attended_2", "1 if cdiv(N, 128) > 1 else 0"),
-                ("span.attended_2", "M * g_slab_length * cdiv(cdiv(N, 128), 16) * 16"),
-                ("stride4.partial_sum_stream_1", "M * g_slab_length * cdiv(N, 128) if split.u2_1 > 1 else 0"),
-                ("stride3.partial_sum_stream_1", "g_slab_length * cdiv(N, 128) if M > 1 else 0"),
-                ("stride2.partial_sum_stream_1", "cdiv(N, 128) if g_slab_length > 1 else 0"),
-                ("stride1.partial_sum_stream_1", "1 if cdiv(N, 128) > 1 else 0"),
-                ("aligned.x_aligned_stream_1", "True"),
-                ("bytes.x_aligned_stream_1", "1"),
-                ("stride2.x_aligned_stream_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned_stream_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned_stream_1", "True"),
-                ("bytes.w_aligned_stream_1", "1"),
-                ("stride2.w_aligned_stream_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned_stream_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x_stream_1",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x_stream_1",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x_stream_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w_stream_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w_stream_1",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w_stream_1",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w_stream_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows_stream_1", "max(M, 1)"),
-                ("stream.columns_stream_1", "1024"),
-                ("stream.head_multiple_stream_1", "1"),
-                ("stream.width_stream_1", "16"),
-                ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
-                ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
-                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
-                ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
-                ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
-                ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
-                (
-                    "stream.mean_seen_stream_1",
-                    (
-                        "(stream.first_row_sees_stream_1 + stream.middle_row_sees_stream_1 +"
-                        " stream.last_row_sees_stream_1 + stream.middle_row_sees_stream_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_stream_1",
-                    (
-                        "max(stream.first_row_sees_stream_1, stream.middle_row_sees_stream_1,"
-                        " stream.last_row_sees_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part0_stream_1",
-                    (
-                        "0 if operands.aligned.x_stream_1 and operands.stride1.x_stream_1 == 1"
-                        " and (operands.stride2.x_stream_1 % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part1_stream_1",
-                    (
-                        "fitted.stream_program + float(tile.m_1) *"
-                        " (float(main_tile(128, 32) * estimate.part0_stream_1 + rest_tile(128, 32) *"
-                        " estimate.part0_stream_1) * fitted.stream_narrow + 0.0 + float(stream.width_stream_1) *"
-                        " fitted.stream_store) / rate.lanes + 0.0 * fitted.stream_search"
-                    ),
-                ),
-                ("estimate.part2_stream_1", "tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)"),
-                (
-                    "estimate.part3_stream_1",
-                    "max(estimate.part2_stream_1 * tiles(stream.rows_stream_1, tile.m_1), 1) * split.u2_1",
-                ),
-                (
-                    "estimate.part4_stream_1",
-                    "min(tile.m_1, stream.rows_stream_1) if stream.most_seen_stream_1 < stream.columns_stream_1 else 0",
-                ),
-                (
-                    "estimate.part5_stream_1",
-                    (
-                        "cdiv(min(stream.most_seen_stream_1 + estimate.part4_stream_1, stream.columns_stream_1),"
-                        " tile.u2_1)"
-                    ),
-                ),
-                (
-                    "estimate.part6_stream_1",
-                    (
-                        "max(min((float(stream.mean_seen_stream_1) +"
-                        " float(max(min(tile.m_1, stream.rows_stream_1), tile.u2_1) + estimate.part4_stream_1) / 2.0)"
-                        " / float(tile.u2_1), float(estimate.part5_stream_1)) / float(split.u2_1), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                    ),
-                ),
-                (
-                    "estimate.part7_stream_1",
-                    (
-                        "max(((max(float(estimate.part3_stream_1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else float(cdiv(estimate.part3_stream_1, gpu.sms))) +"
-                        " (fitted.stream_imbalance if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else 0.0)) * estimate.part6_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1)))"
-                    ),
-                ),
-                ("estimate.part8_stream_1", "gpu.capability >= 90 and tile.m_1 >= 64 and config.warps_1 >= 4"),
-                (
-                    "estimate.part9_stream_1",
-                    (
-                        "float(2 * tile.m_1 * max(tile.u2_1, 32 + tile.u2_1 // 2) *"
-                        " (main_tile(128, 32) + rest_tile(128, 32))) / rate.mma *"
-                        " (fitted.stream_wgmma if estimate.part8_stream_1 else fitted.stream_mma_sync)"
-                    ),
-                ),
-                ("estimate.part10_stream_1", "min(128, main_tile(128, 32)) + min(128, rest_tile(128, 32))"),
-                (
-                    "estimate.part11_stream_1",
-                    "float(tile.u2_1 * (estimate.part10_stream_1 + min(tile.m_1, stream.rows_stream_1) * 2))",
-                ),
-                (
-                    "estimate.part12_stream_1",
-                    (
-                        "(float(tile.m_1 * tile.u2_1) * (2.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
-                        " min((2.0 if stream.most_seen_stream_1 < stream.columns_stream_1 else 1.0) /"
-                        " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
-                        " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
-                        " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part13_stream_1",
-                    (
-                        "0 if operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
-                        " and (operands.stride2.w_stream_1 % 16 == 0 or stream.head_multiple_stream_1 > 1) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part14_stream_1",
-                    "main_tile(128, 32) * estimate.part13_stream_1 + rest_tile(128, 32) * estimate.part13_stream_1",
-                ),
-                (
-                    "estimate.part15_stream_1",
-                    (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
-                        " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
-                        " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
-                (
-                    "estimate.part17_stream_1",
-                    (
-                        "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
-                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
-                    ),
-                ),
-                (
-                    "estimate.part18_stream_1",
-                    "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19_stream_1",
-                    (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
-                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
-                        " * fitted.stream_spill / rate.lanes"
-                    ),
-                ),
-                (
-                    "estimate.part20_stream_1",
-                    (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
-                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
-                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
-                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
-                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
-                ),
-                (
-                    "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
-                ),
-                (
-                    "estimate.part24_stream_1",
-                    (
-                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
-                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
-                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                        " estimate.part10_stream_1)) / rate.memory"
-                    ),
-                ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
-                ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
-                (
-                    "estimate.part29_stream_1",
-                    (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
-                        " cdiv(N, 128)) * 4)"
-                    ),
-                ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
-                (
-                    "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
-                ),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
-                (
-                    "estimate.part35_stream_1",
-                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
-                ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
-                (
-                    "estimate.part38_stream_1",
-                    (
-                        "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, split.u2_1)"
-                    ),
-                ),
-                (
-                    "estimate.part39_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, M)"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride1.partial_sum_stream_1, g_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
-                        " stride2.partial_sum_stream_1, cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part43_stream_1",
-                    (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part44_stream_1",
-                    (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
-                    ),
-                ),
-                (
-                    "estimate.part45_stream_1",
-                    (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
-                    ),
-                ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
-                    ),
-                ),
-                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
-                        " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
-                        " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part50_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part52_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
-                ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part55_stream_1",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
-                        " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
-                        " if stride3.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
-                        " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part57_stream_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part58_stream_1",
-                    (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part59_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_computed", "4.37"),
-                ("fitted.stream_tail", "0.733"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1800.0"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_store", "65.1"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.79"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "55.0"),
-                ("fitted.stream_prologue", "770.0"),
-                ("fitted.stream_pointers", "0.534"),
-                ("fitted.stream_spill", "14.1"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "714.0"),
-                ("fitted.stream_load_latency", "1130.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("stride4.partial_sum_deep_1", "M * g_slab_length * cdiv(N, 128) if split.u2_1 > 1 else 0"),
-                ("stride3.partial_sum_deep_1", "g_slab_length * cdiv(N, 128) if M > 1 else 0"),
-                ("stride2.partial_sum_deep_1", "cdiv(N, 128) if g_slab_length > 1 else 0"),
-                ("stride1.partial_sum_deep_1", "1 if cdiv(N, 128) > 1 else 0"),
-                ("aligned.x_aligned_deep_1", "True"),
-                ("bytes.x_aligned_deep_1", "1"),
-                ("stride2.x_aligned_deep_1", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned_deep_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned_deep_1", "True"),
-                ("bytes.w_aligned_deep_1", "1"),
-                ("stride2.w_aligned_deep_1", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned_deep_1", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x_deep_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x_deep_1",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.stride2.x_deep_1",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x_deep_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w_deep_1",
-                    (
-                        "1 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w_deep_1",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w_deep_1",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w_deep_1",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows_deep_1", "max(M, 1)"),
-                ("stream.columns_deep_1", "1024"),
-                ("stream.head_multiple_deep_1", "1"),
-                ("stream.first_row_sees_deep_1", "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"),
-                ("stream.middle_row_sees_deep_1", "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"),
-                ("stream.last_row_sees_deep_1", "max(min(max(min(128, N), 0), stream.columns_deep_1), 1)"),
-                (
-                    "stream.mean_seen_deep_1",
-                    (
-                        "(stream.first_row_sees_deep_1 + stream.middle_row_sees_deep_1 + stream.last_row_sees_deep_1 +"
-                        " stream.middle_row_sees_deep_1) // 4"
-                    ),
-                ),
-                (
-                    "stream.most_seen_deep_1",
-                    "max(stream.first_row_sees_deep_1, stream.middle_row_sees_deep_1, stream.last_row_sees_deep_1)",
-                ),
-                ("stream.width_deep_1", "1"),
-                ("estimate.part0_deep_1", "tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)"),
-                (
-                    "estimate.part1_deep_1",
-                    "max(estimate.part0_deep_1 * tiles(stream.rows_deep_1, tile.m_1), 1) * split.u2_1",
-                ),
-                (
-                    "estimate.part2_deep_1",
-                    (
-                        "max(float(estimate.part1_deep_1) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen_deep_1 + 64 < stream.most_seen_deep_1"
-                        " else float(cdiv(estimate.part1_deep_1, gpu.sms))"
-                    ),
-                ),
-                (
-                    "estimate.part3_deep_1",
-                    "min(tile.m_1, stream.rows_deep_1) if stream.most_seen_deep_1 < stream.columns_deep_1 else 0",
-                ),
-                (
-                    "estimate.part4_deep_1",
-                    "cdiv(min(stream.most_seen_deep_1 + estimate.part3_deep_1, stream.columns_deep_1), tile.u2_1)",
-                ),
-                (
-                    "estimate.part5_deep_1",
-                    (
-                        "max(min((float(stream.mean_seen_deep_1) +"
-                        " float(max(min(tile.m_1, stream.rows_deep_1), tile.u2_1) + estimate.part3_deep_1) / 2.0) /"
-                        " float(tile.u2_1), float(estimate.part4_deep_1)) / float(split.u2_1), 1.0)"
-                        " if stream.mean_seen_deep_1 + 64 < stream.most_seen_deep_1"
-                        " else float(cdiv(estimate.part4_deep_1, split.u2_1))"
-                    ),
-                ),
-                (
-                    "estimate.part6_deep_1",
-                    (
-                        "max((estimate.part2_deep_1 + (fitted.stream_imbalance"
-                        " if stream.mean_seen_deep_1 + 64 < stream.most_seen_deep_1 else 0.0)) *"
-                        " estimate.part5_deep_1, float(cdiv(estimate.part4_deep_1, split.u2_1)))"
-                    ),
-                ),
-                ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
-                ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
-                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
-                ("estimate.part11_deep_1", "M * g_slab_length * cdiv(N, 128)"),
-                (
-                    "estimate.part12_deep_1",
-                    (
-                        "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * M * g_slab_length * cdiv(N, 128))"
-                        " * 4)"
-                    ),
-                ),
-                ("estimate.part13_deep_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
-                ),
-                (
-                    "estimate.part15_deep_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
-                ),
-                ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part17_deep_1", "float(max(M, 1)) / float(max(M, 1))"),
-                (
-                    "estimate.part18_deep_1",
-                    "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * estimate.part17_deep_1",
-                ),
-                ("estimate.part19_deep_1", "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part20_deep_1", "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * 4.0"),
-                (
-                    "estimate.part21_deep_1",
-                    (
-                        "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
-                        " split.u2_1)"
-                    ),
-                ),
-                (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1, M)",
-                ),
-                (
-                    "estimate.part23_deep_1",
-                    (
-                        "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1,"
-                        " g_slab_length)"
-                    ),
-                ),
-                (
-                    "estimate.part24_deep_1",
-                    (
-                        "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1,"
-                        " cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part25_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
-                    ),
-                ),
-                (
-                    "estimate.part26_deep_1",
-                    (
-                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
-                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part27_deep_1",
-                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
-                ),
-                (
-                    "estimate.part28_deep_1",
-                    (
-                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
-                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part27_deep_1))"
-                    ),
-                ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
-                (
-                    "estimate.part30_deep_1",
-                    (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
-                    ),
-                ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                (
-                    "estimate.part32_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
-                        " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
-                        " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part33_deep_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part34_deep_1",
-                    (
-                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part10_deep_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part35_deep_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 *"
-                        " (estimate.part17_deep_1 if estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1)"
-                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part20_deep_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part15_deep_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part16_deep_1 * (estimate.part15_deep_1"
-                        " if estimate.part16_deep_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part18_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part17_deep_1 if stride3.attended_2 == 1 else 1.0),"
-                        " estimate.part16_deep_1 * (estimate.part17_deep_1"
-                        " if estimate.part16_deep_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
-                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part36_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
-                ),
-                ("estimate.part37_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part38_deep_1",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
-                        " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
-                        " if stride3.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
-                        " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
-                    ),
-                ),
-                (
-                    "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
-                ),
-                (
-                    "estimate.part40_deep_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
-                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part32_deep_1)) +"
-                        " (0.0 if min(estimate.part32_deep_1,"
-                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1,"
-                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
-                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part29_deep_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part41_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
-                        " estimate.part40_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part42_deep_1",
-                    (
-                        "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
-                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_deep_step", "787.0"),
-                ("fitted.stream_deep_l2", "1.46"),
-                ("stride3.partial_sum", "M * g_slab_length if split.u > 1 else 0"),
-                ("stride2.partial_sum", "g_slab_length if M > 1 else 0"),
-                ("stride1.partial_sum", "1 if g_slab_length > 1 else 0"),
-                ("launch.elements", "tile.m_g * tile.u"),
-                ("estimate.part0", "float(M * g_slab_length * cdiv(N, 128) * 4)"),
-                (
-                    "estimate.part1",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part2", "float(min(split.u * M * g_slab_length, split.u * M * g_slab_length) * 4)"),
-                ("estimate.part3", "tiles(M * g_slab_length, tile.m_g) * tiles(split.u, 1)"),
-                ("estimate.part4", "gcd(16, cdiv(N, 128), stride2.attended_2)"),
-                (
-                    "estimate.part5",
-                    (
-                        "4 if estimate.part4 < 4 and tile.u >= 512 and cdiv(N, 128) > 0"
-                        " and invariance.is_requested == 0 and stride1.attended_2 == 1 and aligned.attended_2 > 0"
-                        " and stride2.attended_2 >= 0 else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(cdiv(N, 128) + (estimate.part5 - 1), tile.u), split.u)"),
-                ("estimate.part7", "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), tile.u))"),
-                (
-                    "estimate.part8",
-                    "float(max(M * g_slab_length, 1)) / float(cdiv(max(M * g_slab_length, 1), tile.m_g))",
-                ),
-                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
-                ("estimate.part10", "gcd(16, stride1.attended_2, M * g_slab_length)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0"
-                        " and cdiv(N, 128) % 2 == 1 else estimate.part4 if estimate.part4 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride2.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part10 < 16 else estimate.part10, 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, tile.m_g),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, tile.u), min(estimate.part5, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.m_g * tile.u // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.m_g, min(tile.m_g, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.u)))",
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.u, estimate.part14))"),
-                ("estimate.part17", "float(cdiv(tile.u, estimate.part16) * estimate.part15)"),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
-                        " (0.0 + (1.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) * estimate.part17 +"
-                        " estimate.part17 + fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.attended_2 == 1"
-                        " else 1.0), estimate.part7 * (estimate.part8"
-                        " if estimate.part7 >= float(stride2.attended_2) else 1.0) if stride1.attended_2 == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "config.stages if estimate.part14 > 1 else 1"),
-                ("estimate.part23", "gcd(16, stride3.partial_sum, M * g_slab_length)"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, tile.m_g)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.u, estimate.part16) * estimate.part15 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.u, estimate.part16) * estimate.part15,"
-                        " estimate.part13)) + (fitted.nest_peeled * estimate.part17 if estimate.part5 > 1 else 0.0)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part22 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.m_g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.u, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.u, estimate.part14)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part22 - 1) * (0.0 + estimate.part9), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part22 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part28)"
-                    ),
-                ),
-                ("estimate.part30", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge))"),
-                ("estimate.part32", "fit(M, 4096 // (next_power_of_2(split.u) * estimate.part31))"),
-                ("estimate.part33", "next_power_of_2(split.u) * estimate.part32 * estimate.part31"),
-                ("estimate.part34", "float(fit(8, estimate.part33 // 512))"),
-                ("estimate.part35", "float(min(M * g_slab_length * split.u, split.u * M * g_slab_length) * 4)"),
-                ("estimate.part36", "tiles(M, estimate.part32) * tiles(g_slab_length, estimate.part31)"),
-                (
-                    "estimate.part37",
-                    "float(max(g_slab_length, 1)) / float(cdiv(max(g_slab_length, 1), estimate.part31))",
-                ),
-                ("estimate.part38", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part32))"),
-                ("estimate.part39", "1.0 * estimate.part37 * estimate.part38 * float(max(split.u, 1)) * 4.0"),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.u) < 16"
-                        " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.u), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, next_power_of_2(split.u)),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, M) < 16"
-                        " else gcd(16, stride3.partial_sum, stride1.partial_sum, M), 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, g_slab_length) < 16"
-                        " else gcd(16, stride3.partial_sum, stride2.partial_sum, g_slab_length), 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                ("estimate.part41", "fit(8, estimate.part33 // 512) * gpu.warp_size"),
-                ("estimate.part42", "max(min(estimate.part40, estimate.part33 // estimate.part41), 1)"),
-                (
-                    "estimate.part43",
-                    "cdiv(estimate.part31, min(estimate.part41, cdiv(estimate.part31, estimate.part42)))",
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "estimate.part43 * cdiv(estimate.part32,"
-                        " min(estimate.part32, cdiv(estimate.part41 * estimate.part42, estimate.part31)))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "min(next_power_of_2(split.u), cdiv(estimate.part41 * estimate.part42, estimate.part32 *"
-                        " estimate.part31))"
-                    ),
-                ),
-                ("estimate.part46", "estimate.part44 * cdiv(next_power_of_2(split.u), estimate.part45)"),
-                (
-                    "estimate.part47",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46, estimate.part44))) + 1.0"
-                    ),
-                ),
-                ("estimate.part48", "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part41))"),
-                (
-                    "estimate.part49",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.u, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part38 *"
-                        " (float(max(split.u, 1)) if estimate.part38 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part37 *"
-                        " estimate.part38 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part38 if stride2.dx_scale == 1 else 1.0), estimate.part37 *"
-                        " (estimate.part38 if estimate.part37 >= float(stride2.dx_scale) else 1.0)"
-                        " if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47 - estimate.part48) * float(estimate.part41) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part50", "float(cdiv(estimate.part36, gpu.sms)) * estimate.part49 / rate.clock"),
-                (
-                    "estimate.part51",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
-                        " if stride2.dx_scale == 1 else 1, estimate.part32),"
-                        " min(min(1 if gcd(16, stride2.dx_scale, g_slab_length) < 16"
-                        " else gcd(16, stride2.dx_scale, g_slab_length), gcd(16, g_slab_start), 4)"
-                        " if stride1.dx_scale == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "min(next_power_of_2(split.u), cdiv(gpu.warp_size * estimate.part42, estimate.part32 *"
-                        " estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 + estimate.part46 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part40)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, cdiv(estimate.part31 * estimate.part32, estimate.part41)) =="
-                        " estimate.part42 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44))) / 1.0) +"
-                        " (0.0 + float(estimate.part44) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
-                        " (fitted.nest_across_warps if estimate.part45 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "float(cdiv(estimate.part36, gpu.sms) * estimate.part41) * estimate.part53 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(float(cdiv(estimate.part36, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48, rate.threads) / float(estimate.part41),"
-                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part56", "0.0 + 1.0 * (1.0 / estimate.part28)"),
-                ("estimate.part57", "float(estimate.part36) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.outgrows_plan", "True"),
-                (
-                    "slab.step",
-                    (
-                        "max(min(max(134217728 // max(cdiv(M * (K / 128) * cdiv(N, 128), max(K / 128, 1)), 1), 256),"
-                        " 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
-                        " 262144) // max(cdiv(M * (K / 128) * cdiv(N, 128), max(K / 128, 1)), 1), K / 128 // 2) // 256"
-                        " * 256 if min(max(134217728 // max(cdiv(M * (K / 128) * cdiv(N, 128), max(K / 128, 1)), 1),"
-                        " 256), 16 * max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M *"
-                        " (K / 128), 262144) // max(cdiv(M * (K / 128) * cdiv(N, 128), max(K / 128, 1)), 1), K / 128"
-                        " // 2) >= 256 else min(max(134217728 //"
-                        " max(cdiv(M * (K / 128) * cdiv(N, 128), max(K / 128, 1)), 1), 256), 16 *"
-                        " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128),"
-                        " 262144) // max(cdiv(M * (K / 128) * cdiv(N, 128), max(K / 128, 1)), 1), K / 128 // 2) // 16"
-                        " * 16, max(cdiv(K / 128, 4096), 1) * 16)"
-                    ),
-                ),
-                ("slab.count", "max(cdiv(K / 128, slab.step), 1)"),
-                ("slab.number", "0"),
-                ("g_slab_start", "slab.number * slab.step"),
-                ("g_slab_length", "min(slab.step, K / 128 - g_slab_start)"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "K"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.u)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'stream' or tile.m_1 * max(stream.width_stream_1, tile.u2_1) <= 65536",
-                "config.variant_1 != 'stream' or tile.u2_1 >= 16",
-                "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255 or gpu.capability > 0"
-                    " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
-                ),
-                "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
-                "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_1 != 'deep' or config.warps_1 == 2 or config.warps_1 == 4 or config.warps_1 == 8",
-            ),
-            sensible=(
-                "tile.u <= next_power_of_2(cdiv(N, 128))",
-                "tile.m_g <= next_power_of_2(M * g_slab_length)",
-                "min(64, next_power_of_2(cdiv(N, 128)) * next_power_of_2(M * g_slab_length)) <= launch.elements",
-                "split.u <= next_power_of_2(cdiv(cdiv(N, 128), tile.u))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-                "config.variant_1 != 'stream' or tile.m_1 <= max(16, next_power_of_2(stream.rows_stream_1))",
-                (
-                    "config.variant_1 != 'stream' or tile.m_1 >="
-                    " min(64, stream.rows_stream_1 // 4, 8192 // stream.width_stream_1)"
-                ),
-                "config.variant_1 != 'stream' or tile.u2_1 <= max(32, next_power_of_2(stream.columns_stream_1))",
-                "config.variant_1 != 'stream' or tile.u2_1 >= min(32, 32768 // stream.key_bytes_stream_1)",
-                (
-                    "config.variant_1 != 'stream' or tile.m_1 * (stream.width_stream_1 + tile.u2_1) <="
-                    " min(208 * config.warps_1 * gpu.warp_size, 53248)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.registers_1 == 255"
-                    " or tile.m_1 * (stream.width_stream_1 + tile.u2_1) <= (config.registers_1 - 64) * config.warps_1"
-                    " * gpu.warp_size"
-                ),
-                (
-                    "config.variant_1 != 'stream' or max(tile.m_1 * 2, 128, tile.m_1 * stream.width_stream_1 // 32) >="
-                    " config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'stream' or tile.m_1 < 64 or config.warps_1 >= 4",
-                (
-                    "config.variant_1 != 'stream' or tile.m_1 * stream.query_bytes_stream_1 +"
-                    " max(config.stages_1 - 2, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= gpu.shared_bytes"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.group_1 == 1"
-                    " or config.group_1 < 8 * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.u2_1 == 1"
-                    " or split.u2_1 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                    " tiles(stream.rows_stream_1, tile.m_1), 1) <= 16 * gpu.sms"
-                    " and split.u2_1 * tile.u2_1 <= stream.columns_stream_1"
-                ),
-                (
-                    "config.variant_1 != 'stream' or split.u2_1 > 1 or config.overlap_1 != 'within'"
-                    " and config.merge_1 == 128"
-                ),
-                (
-                    "config.variant_1 != 'stream' or config.operands_1 == 'given'"
-                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-                "config.variant_1 != 'stream' or tile.i_1 == 32",
-                "config.variant_1 != 'deep' or tile.m_1 <= max(16, next_power_of_2(stream.rows_deep_1))",
-                "config.variant_1 != 'deep' or tile.m_1 >= min(64, stream.rows_deep_1)",
-                "config.variant_1 != 'deep' or tile.u2_1 >= min(64, stream.columns_deep_1)",
-                "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 128 * config.warps_1 * gpu.warp_size",
-                (
-                    "config.variant_1 != 'deep' or config.stages_1 * (tile.m_1 + tile.u2_1) * tile.i_1 * 2 <="
-                    " gpu.shared_bytes"
-                ),
-                "config.variant_1 != 'deep' or split.u2_1 <= cdiv(stream.columns_deep_1, tile.u2_1)",
-                (
-                    "config.variant_1 != 'deep' or config.group_1 == 1"
-                    " or config.group_1 < 8 * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)"
-                ),
-                (
-                    "config.variant_1 != 'deep' or config.operands_1 == 'given'"
-                    " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-                "config.variant_1 != 'deep' or config.registers_1 == 128",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "attended_2",
-                    "f32",
-                    ("M", "g_slab_length", "cdiv(N, 128)"),
-                    role="scratch",
-                    strides=("g_slab_length * cdiv(cdiv(N, 128), 16) * 16", "cdiv(cdiv(N, 128), 16) * 16", "1"),
-                ),
-                runtime.Tensor(
-                    "x_aligned_stream_1",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned_stream_1",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_sum_stream_1",
-                    "f32",
-                    ("split.u2_1", "M", "g_slab_length", "cdiv(N, 128)"),
-                    role="scratch",
-                    exists="config.variant_1 == 'stream' and split.u2_1 > 1",
-                ),
-                runtime.Tensor(
-                    "x_aligned_deep_1",
-                    "e4m3",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned_deep_1",
-                    "e4m3",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "partial_sum_deep_1",
-                    "f32",
-                    ("split.u2_1", "M", "g_slab_length", "cdiv(N, 128)"),
-                    role="scratch",
-                    exists="config.variant_1 == 'deep'",
-                ),
-                runtime.Tensor("partial_sum", "f32", ("split.u", "M", "g_slab_length"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "x_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned_stream_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_stream_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.variant_1 == 'stream' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_aligned_stream_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned_stream_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_stream_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_stream_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_2_stream",
-                    programs=(
-                        "tiles(M, tile.m_1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) * split.u2_1"
-                        " if config.variant_1 == 'stream' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "dy", "x_aligned_stream_1", "w_aligned_stream_1", "w_scale", "partial_sum_stream_1",
-                        "attended_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "g_slab_start",
-                        "N",
-                        "tiles(M, tile.m_1)",
-                        "split.u2_1",
-                        "tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)",
-                        "config.group_1",
-                        "tiles(cdiv(N, 128), 1)",
-                        "M",
-                        "stream.head_multiple_stream_1",
-                        (
-                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
-                            " and max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
-                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
-                            " else config.overlap_1"
-                        ),
-                        "dtype(call.int)",
-                        "tile.m_1",
-                        "main_tile(128, 32)",
-                        "main_tile(128, 32) <= 128",
-                        "rest_tile(128, 32)",
-                        "tile.u2_1",
-                        "split.u2_1 > 1",
-                        "config.stages_1",
-                    ),
-                    options=(
-                        ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
-                    programs=(
-                        "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
-                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
-                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("w_scale", "partial_sum_stream_1", "attended_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
-                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
-                            " else 128))))"
-                        ),
-                        "tiles(g_slab_length, 1)",
-                        "N",
-                        "g_slab_start",
-                        "M",
-                        "g_slab_length",
-                        "split.u2_1",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
-                        ),
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
-                        "config.overlap_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_stream_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "x_aligned_deep_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned_deep_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_deep_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.x, stride2.x_aligned_deep_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_stream_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.variant_1 == 'deep' and config.operands_1 == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("w", "w_aligned_deep_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned_deep_1 == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_deep_1)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned_deep_1) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap_1",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_2_deep",
-                    programs=(
-                        "tiles(M, tile.m_1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) * split.u2_1"
-                        " if config.variant_1 == 'deep' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "x_aligned_deep_1", "w_aligned_deep_1", "partial_sum_deep_1"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "g_slab_start",
-                        "tiles(M, tile.m_1)",
-                        "split.u2_1",
-                        "tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1)",
-                        "config.group_1",
-                        "tiles(cdiv(N, 128), 1)",
-                        "M",
-                        "stream.head_multiple_deep_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
-                        "dtype(call.int)",
-                        "tile.m_1",
-                        "tile.u2_1",
-                        "config.stages_1",
-                        "tile.i_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
-                    programs=(
-                        "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
-                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
-                        " if config.variant_1 == 'deep' else 0"
-                    ),
-                    warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
-                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
-                    ),
-                    pdl="config.overlap_1 != 'none'",
-                    tensors=("w_scale", "partial_sum_deep_1", "attended_2"),
-                    scalars=(),
-                    values=(
-                        (
-                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
-                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
-                            " else 128))))"
-                        ),
-                        "tiles(g_slab_length, 1)",
-                        "N",
-                        "g_slab_start",
-                        "M",
-                        "g_slab_length",
-                        "split.u2_1",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        (
-                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
-                        ),
-                        (
-                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
-                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
-                        ),
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
-                        "config.overlap_1",
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_slabs_g_split_flat_partials",
-                    programs="tiles(M * g_slab_length, tile.m_g) * tiles(split.u, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("attended_2", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.u, 1)",
-                        "N",
-                        "M",
-                        "g_slab_length",
-                        "split.u",
-                        "dtype(call.int)",
-                        "tile.m_g",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.u",
-                        (
-                            "tiles(cdiv(N, 128) + ((4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4"
-                            " and tile.u >= 512 and cdiv(N, 128) > 0 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride2.attended_2 >= 0"
-                            " else 1) - 1), tile.u) == split.u"
-                        ),
-                        (
-                            "1 if (4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4 and tile.u >= 512"
-                            " and cdiv(N, 128) > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 0"
-                            " if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
-                            " else gcd(16, cdiv(N, 128), stride2.attended_2)"
-                            " if gcd(16, cdiv(N, 128), stride2.attended_2) < 16 else 1"
-                        ),
-                        (
-                            "4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4 and tile.u >= 512"
-                            " and cdiv(N, 128) > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.u, cdiv(N, 128))",
-                        (
-                            "(4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4 and tile.u >= 512"
-                            " and cdiv(N, 128) > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1)"
-                            " if (4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4 and tile.u >= 512"
-                            " and cdiv(N, 128) > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 1"
-                            " if (4 if gcd(16, cdiv(N, 128), stride2.attended_2) < 4 and tile.u >= 512"
-                            " and cdiv(N, 128) > 0 and invariance.is_requested == 0 and stride1.attended_2 == 1"
-                            " and aligned.attended_2 > 0 and stride2.attended_2 >= 0 else 1) > 1 else 0"
-                            " if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
-                            " else gcd(16, cdiv(N, 128), stride2.attended_2)"
-                            " if gcd(16, cdiv(N, 128), stride2.attended_2) < 16 else 1"
-                        ),
-                    ),
-                ),
-                runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_slabs_g_split_flat_merge",
-                    programs=(
-                        "tiles(M, fit(M, 4096 // (next_power_of_2(split.u) *"
-                        " fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge))))) *"
-                        " tiles(g_slab_length, fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.u) *"
-                        " fit(M, 4096 // (next_power_of_2(split.u) *"
-                        " fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge)))) *"
-                        " fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dx_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(g_slab_length, fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge)))",
-                        "g_slab_length",
-                        "g_slab_start",
-                        "M",
-                        "split.u",
-                        "dtype(call.int)",
-                        (
-                            "fit(M, 4096 // (next_power_of_2(split.u) *"
-                            " fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge))))"
-                        ),
-                        "fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge))",
-                        (
-                            "divides(fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge)),"
-                            " g_slab_length)"
-                        ),
-                        "next_power_of_2(split.u)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
             name="slabs_g_split",
-            digest="0b5ab9a434c2",
+            digest="427f16f3f9fa",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -22422,8 +20344,6 @@ DESCRIPTION = runtime.Description(
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
                 " or M * (K / 128) * cdiv(N, 128) > 134217728 and K / 128 >= 512)"
                 " and M * g_slab_length < 4 * gpu.sms and cdiv(N, 128) > 8192"
-                " and not ((stride3.attended_2 == stride2.attended_2 * g_slab_length or M == 1)"
-                " and not divides(fit(64, max(16, 2 * g_slab_length - 1)), g_slab_length))"
             ),
             knobs=(
                 runtime.Knob(
@@ -22502,6 +20422,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -22541,10 +20470,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -22852,32 +20790,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part45_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -23025,6 +20963,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -23117,7 +21064,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -23133,74 +21081,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -23209,174 +21162,174 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
+                    "estimate.part30_stream_1",
                     (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part35_stream_1",
-                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                ("estimate.part34_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part36_stream_1",
+                    "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * estimate.part35_stream_1",
+                ),
+                ("estimate.part37_stream_1", "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part38_stream_1", "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0"),
+                (
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part43_stream_1",
                     (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part46_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part45_stream_1))"
                     ),
                 ),
-                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part48_stream_1",
                     (
-                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
+                        "estimate.part47_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part45_stream_1))"
+                    ),
+                ),
+                ("estimate.part49_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                (
+                    "estimate.part50_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part38_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part33_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part34_stream_1 * (estimate.part33_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -23384,59 +21337,59 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part45_stream_1)) +"
+                        " estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1,"
+                        " estimate.part50_stream_1)) + (0.0"
+                        " if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part44_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part47_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part45_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -24145,6 +22098,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -24224,6 +22178,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -24399,6 +22354,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -24642,7 +22621,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "block_scaled_linear_backward_dx_scale_slabs_g_split_flat_merge",
+                    "block_scaled_linear_backward_dx_scale_slabs_g_split_merge",
                     programs=(
                         "tiles(M, fit(M, 4096 // (next_power_of_2(split.u) *"
                         " fit(g_slab_length, min(4096 // next_power_of_2(split.u), config.merge))))) *"
@@ -24681,7 +22660,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_row",
-            digest="3f9375c7117a",
+            digest="2b7b8e3d6079",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -24769,6 +22748,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -24808,10 +22796,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -25080,44 +23077,18 @@ DESCRIPTION = runtime.Description(
                         "('late' if cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g *"
                         " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                         " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                        " if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                         " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                         " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) > 16384 *"
-                        " gpu.sms and cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g *"
+                        " else next_power_of_2(cdiv(N, 128))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(g_slab_length, tile.g) * tile.m * tile.g *"
                         " cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                         " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                        " if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                        " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                         " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                         " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                        " and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                        " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " else next_power_of_2(cdiv(N, 128))) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
@@ -25131,32 +23102,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part45_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -25203,15 +23174,15 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part0, 1.0), 0.0) +"
-                " (0.0 + float(min(M * g_slab_length, M * (K / 128)) * 4))) / rate.memory, estimate.part20,"
-                " estimate.part23, (estimate.part24 *"
-                " (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part13))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part22 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part20 + estimate.part23 + estimate.part26))))"
+                " (0.0 + float(min(M * g_slab_length, M * (K / 128)) * 4))) / rate.memory, estimate.part19,"
+                " estimate.part22, (estimate.part23 *"
+                " (estimate.part24 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part12))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part21 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (estimate.part19 + estimate.part22 + estimate.part25))))"
             ),
             slabs="slab.count",
             terms=(
@@ -25295,6 +23266,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -25387,7 +23367,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -25403,74 +23384,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -25479,174 +23465,174 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
+                    "estimate.part30_stream_1",
                     (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part35_stream_1",
-                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                ("estimate.part34_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part36_stream_1",
+                    "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * estimate.part35_stream_1",
+                ),
+                ("estimate.part37_stream_1", "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part38_stream_1", "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0"),
+                (
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part43_stream_1",
                     (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part46_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part45_stream_1))"
                     ),
                 ),
-                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part48_stream_1",
                     (
-                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
+                        "estimate.part47_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part45_stream_1))"
+                    ),
+                ),
+                ("estimate.part49_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                (
+                    "estimate.part50_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part38_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part33_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part34_stream_1 * (estimate.part33_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -25654,59 +23640,59 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part45_stream_1)) +"
+                        " estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1,"
+                        " estimate.part50_stream_1)) + (0.0"
+                        " if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part44_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part47_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part45_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -26108,85 +24094,75 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7",
                     (
-                        "4 if estimate.part6 < 4 and next_power_of_2(cdiv(N, 128)) >= 512"
-                        " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128)) and estimate.part6 == 1"
-                        " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                        " and stride2.attended_2 >= 0 else 1"
+                        "max(0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                        " else estimate.part6 if estimate.part6 < 16 else 1, 1)"
                     ),
                 ),
+                ("estimate.part8", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "max(1 if estimate.part7 > 1 else 0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0"
-                        " and cdiv(N, 128) % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+                        "max(min(min(estimate.part7 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
+                        " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
+                        " if stride3.attended_2 == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) <"
+                        " 16 else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
+                        " if stride2.attended_2 == 1 else 1, tile.g),"
+                        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, next_power_of_2(cdiv(N, 128))))"
                     ),
                 ),
-                ("estimate.part9", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
                     "estimate.part10",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
-                        " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
-                        " if stride3.attended_2 == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) <"
-                        " 16 else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
-                        " if stride2.attended_2 == 1 else 1, tile.g),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, next_power_of_2(cdiv(N, 128))), min(estimate.part7, 4))"
+                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
+                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
+                        " else next_power_of_2(cdiv(N, 128))"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
-                        " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                        " and estimate.part7 - 1 == 0 else next_power_of_2(cdiv(N, 128))"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part10, tile.m * tile.g * next_power_of_2(cdiv(N, 128)) //"
+                        "max(min(estimate.part9, tile.m * tile.g * next_power_of_2(cdiv(N, 128)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part13", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part12)"),
+                ("estimate.part12", "cdiv(next_power_of_2(cdiv(N, 128)), estimate.part11)"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(cdiv(N, 128)))))"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.g *"
                         " next_power_of_2(cdiv(N, 128)))))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.g *"
-                        " next_power_of_2(cdiv(N, 128)))))"
+                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part10) * estimate.part10,"
+                        " min(config.warps * gpu.warp_size, estimate.part12)) * estimate.part13 * estimate.part14"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(cdiv(max(cdiv(N, 128), 1), estimate.part11) * estimate.part11,"
-                        " min(config.warps * gpu.warp_size, estimate.part13)) * estimate.part14 * estimate.part15"
+                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part15, estimate.part13 * estimate.part14))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part17",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part16, estimate.part14 * estimate.part15))) + 1.0"
-                    ),
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part19",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4"
@@ -26199,13 +24175,13 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part4 if stride2.dx_scale == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.dx_scale) else 1.0)"
                         " if stride1.dx_scale == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part19 / rate.clock"),
+                ("estimate.part19", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part18 / rate.clock"),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
                         "max(min(min(1 if gcd(16, stride1.dx_scale, M) < 16 else gcd(16, stride1.dx_scale, M), 16, 4)"
                         " if stride2.dx_scale == 1 else 1, tile.m),"
@@ -26215,42 +24191,40 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 + estimate.part16 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) +"
-                        " (fitted.nest_peeled * float(estimate.part16) if estimate.part7 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(estimate.part13 + estimate.part15 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part13))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part13) >"
-                        " min(gpu.warp_size, estimate.part13) else 0.0)) * 1.0) + 0.0))"
+                        " float(estimate.part13 * estimate.part14))) / 1.0) +"
+                        " (0.0 + float(estimate.part13 * estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part12))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part12) >"
+                        " min(gpu.warp_size, estimate.part12) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part22 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_peeled", "6.42"),
                 ("invariance.outgrows_plan", "True"),
                 (
                     "slab.step",
@@ -26288,6 +24262,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -26362,6 +24337,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -26536,6 +24512,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),
@@ -26735,14 +24735,7 @@ DESCRIPTION = runtime.Description(
                         "tile.g",
                         "next_power_of_2(cdiv(N, 128))",
                         (
-                            "1 if (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) > 1 else 0 if stride1.attended_2 == 1"
-                            " and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
+                            "0 if stride1.attended_2 == 1 and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
                             " else gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2)"
                             " if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 16 else 1"
                         ),
@@ -26750,111 +24743,31 @@ DESCRIPTION = runtime.Description(
                             "divides(cdiv(max(cdiv(N, 128), 1),"
                             " cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))),"
-                            " cdiv(N, 128))"
+                            " else next_power_of_2(cdiv(N, 128))), cdiv(N, 128))"
                         ),
                         (
                             "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                             " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                            " if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) -"
+                            " else next_power_of_2(cdiv(N, 128))) -"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128)))"
+                            " else next_power_of_2(cdiv(N, 128)))"
                         ),
                         (
                             "cdiv(max(cdiv(N, 128), 1), cdiv(next_power_of_2(cdiv(N, 128)), 8"
                             " if next_power_of_2(cdiv(N, 128)) >= 1024 and divides(64, cdiv(N, 128)) else 4)"
-                            " if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128))) *"
+                            " if next_power_of_2(cdiv(N, 128)) >= 128 else next_power_of_2(cdiv(N, 128))) *"
                             " (cdiv(next_power_of_2(cdiv(N, 128)), 8 if next_power_of_2(cdiv(N, 128)) >= 1024"
                             " and divides(64, cdiv(N, 128)) else 4) if next_power_of_2(cdiv(N, 128)) >= 128"
-                            " and (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) - 1 == 0 else next_power_of_2(cdiv(N, 128)))"
-                        ),
-                        (
-                            "4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1"
+                            " else next_power_of_2(cdiv(N, 128)))"
                         ),
                         "config.overlap",
-                        (
-                            "(4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1)"
-                            " if (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) > 1 else 1"
-                            " if (4 if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 4"
-                            " and next_power_of_2(cdiv(N, 128)) >= 512"
-                            " and cdiv(N, 128) + 4 - 1 <= next_power_of_2(cdiv(N, 128))"
-                            " and gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) == 1"
-                            " and next_power_of_2(cdiv(N, 128)) >= 2048 and invariance.is_requested == 0"
-                            " and stride1.attended_2 == 1 and aligned.attended_2 > 0 and stride3.attended_2 >= 0"
-                            " and stride2.attended_2 >= 0 else 1) > 1 else 0 if stride1.attended_2 == 1"
-                            " and cdiv(N, 128) > 0 and cdiv(N, 128) % 2 == 1"
-                            " else gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2)"
-                            " if gcd(16, cdiv(N, 128), stride3.attended_2, stride2.attended_2) < 16 else 1"
-                        ),
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -26862,7 +24775,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_looped",
-            digest="891d3476ab09",
+            digest="c33809309a7b",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -26949,6 +24862,15 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("tile.i_1", (32, 64, 128, 256), "32 if config.variant_1 == 'stream' else 64", group="_1"),
                 runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "('tma' if stream.allows_tma_stream_1 and tile.m_1 >= 64 else 'pointers')"
+                        " if config.variant_1 == 'stream' else 'pointers'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
                     "tile.u2_1",
                     (16, 32, 64, 128, 256),
                     (
@@ -26988,10 +24910,19 @@ DESCRIPTION = runtime.Description(
                             " and tile.m_1 == 128 else 128)"
                         ),
                         (
-                            "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
+                            "(max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1)"
+                            " // 2, 65536) if tile.m_1 < 64"
+                            " else (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)"
+                            " if not (tile.m_1 >= 64 and stride2.dy % 16 > 0)"
+                            " else max(fit(64 if tile.m_1 > 32"
+                            " or 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " or stream.key_bytes_stream_1 > 256"
+                            " else 128, (min((gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) //"
                             " 2, 65536) if tile.m_1 < 64 else"
                             " (gpu.shared_bytes * 7 // 8 - tile.m_1 * stream.query_bytes_stream_1) // 2) //"
-                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16) if config.variant_1 == 'stream'"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2)), 16)) if config.variant_1 == 'stream'"
                             " else fit(stream.columns_deep_1, 256 if gpu.shared_bytes > 200000"
                             " and tile.m_1 == 128 else 128)"
                         ),
@@ -27287,32 +25218,32 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.stream_launch + estimate.part1_stream_1) / rate.clock +"
                 " overlapped(0.0 + estimate.part7_stream_1 * estimate.part9_stream_1 / rate.clock +"
                 " estimate.part7_stream_1 * estimate.part12_stream_1 / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part15_stream_1 / rate.clock + estimate.part7_stream_1 *"
+                " estimate.part16_stream_1 / rate.clock + estimate.part7_stream_1 *"
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7_stream_1 *"
-                " estimate.part19_stream_1 / rate.clock,"
-                " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
-                " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
-                " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, estimate.part24_stream_1"
+                " estimate.part20_stream_1 / rate.clock,"
+                " max((estimate.part22_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part22_stream_1 *"
+                " estimate.part6_stream_1 * estimate.part24_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
+                " * estimate.part24_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part23_stream_1 /"
+                " rate.clock, estimate.part25_stream_1"
                 " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                " or estimate.part21_stream_1 <= 1.0"
-                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
-                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
-                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " or estimate.part22_stream_1 <= 1.0"
+                " else max(estimate.part25_stream_1, estimate.part25_stream_1 *"
+                " ((estimate.part22_stream_1 - 1.0) * estimate.part21_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part24_stream_1 *"
                 " fitted.stream_tail / rate.clock))) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
-                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
-                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
-                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part30_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30_stream_1, 1.0), 0.0) +"
+                " estimate.part31_stream_1 + (0.0 + float(estimate.part29_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part29_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part54_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part26_stream_1, estimate.part45_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part28_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part53_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part54_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -27450,6 +25381,15 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                (
+                    "stream.allows_tma_stream_1",
+                    (
+                        "gpu.tma and operands.aligned.w_stream_1 and operands.stride1.w_stream_1 == 1"
+                        " and describable(256, operands.stride2.w_stream_1, bytes.w) and 128 * bytes.w % 16 == 0"
+                        " and (operands.span.w_stream_1 + 256 * operands.stride2.w_stream_1) * bytes.w < 17179869184"
+                        " and (operands.span.w_stream_1 * bytes.w >= 262144 or gpu.capability <= 90)"
+                    ),
+                ),
                 ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -27542,7 +25482,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_stream_1, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) +"
                         " float(tile.m_1 * stream.width_stream_1) + float(config.warps_1 * gpu.warp_size) *"
                         " (fitted.stream_step + fitted.stream_prologue / estimate.part6_stream_1) +"
-                        " estimate.part11_stream_1 * fitted.stream_pointers) / rate.lanes"
+                        " (0.0 if config.loads_1 == 'tma' else estimate.part11_stream_1 * fitted.stream_pointers)) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -27558,74 +25499,79 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part15_stream_1",
+                    "estimate.part14_stream_1 + -(estimate.part14_stream_1 if config.loads_1 == 'tma' else 0)",
+                ),
+                (
+                    "estimate.part16_stream_1",
                     (
-                        "float(tile.u2_1) * (float(estimate.part14_stream_1) * fitted.stream_narrow + float(tile.m_1)"
+                        "float(tile.u2_1) * (float(estimate.part15_stream_1) * fitted.stream_narrow + float(tile.m_1)"
                         " * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
                         " if (0 if stride1.dy == 1 else 1) > 0 else 0.0)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
+                ("estimate.part17_stream_1", "max(16 * config.warps_1 // tile.m_1, 1)"),
                 (
-                    "estimate.part17_stream_1",
+                    "estimate.part18_stream_1",
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
-                        " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
+                        " (estimate.part17_stream_1 if estimate.part8_stream_1 else 1) +"
                         " (0 if estimate.part8_stream_1 else"
-                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " min(stream.query_bytes_stream_1 * estimate.part17_stream_1 // 4, 96 * config.warps_1 *"
                         " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
-                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (2 * estimate.part15_stream_1 + tile.m_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
                         " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
-                    "estimate.part18_stream_1",
+                    "estimate.part19_stream_1",
                     "min(float(config.registers_1), rate.registers // float(config.warps_1 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19_stream_1",
+                    "estimate.part20_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        "max(estimate.part18_stream_1 - (estimate.part19_stream_1 +"
                         " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
                         " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part20_stream_1",
+                    "estimate.part21_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
                         " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
                         " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
                         " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
                         " rate.registers // 4.0 // (float(gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " min(estimate.part18_stream_1, estimate.part19_stream_1)) * 4.0 // float(config.warps_1)),"
                         " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part21_stream_1",
-                    (
-                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
-                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
-                    ),
-                ),
-                (
                     "estimate.part22_stream_1",
-                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part3_stream_1) / (estimate.part21_stream_1 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part21_stream_1 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part23_stream_1",
-                    (
-                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
-                        " estimate.part15_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
-                        " estimate.part19_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
-                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
-                        " float(1 if estimate.part14_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
-                        " estimate.part22_stream_1) + fitted.stream_bias_latency"
-                    ),
+                    "estimate.part11_stream_1 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
                 ),
                 (
                     "estimate.part24_stream_1",
+                    (
+                        "overlapped((0.0 + estimate.part9_stream_1 + estimate.part12_stream_1 +"
+                        " estimate.part16_stream_1 + 0.0 * fitted.stream_computed / rate.lanes +"
+                        " estimate.part20_stream_1) * 4.0 / float(min(config.warps_1, 4)) * fitted.stream_alone +"
+                        " fitted.stream_step_latency, fitted.stream_load_latency * 1.0 /"
+                        " float(1 if estimate.part15_stream_1 > 0 else max(config.stages_1 - 1, 1)) +"
+                        " estimate.part23_stream_1) + fitted.stream_bias_latency"
+                    ),
+                ),
+                (
+                    "estimate.part25_stream_1",
                     (
                         "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
                         " (estimate.part10_stream_1 + stream.width_stream_1 *"
@@ -27634,174 +25580,174 @@ DESCRIPTION = runtime.Description(
                         " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part26_stream_1",
-                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                    "estimate.part27_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part26_stream_1))",
                 ),
-                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
-                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                ("estimate.part28_stream_1", "fit(8, estimate.part26_stream_1 * estimate.part27_stream_1 // 1024)"),
+                ("estimate.part29_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part29_stream_1",
+                    "estimate.part30_stream_1",
                     (
-                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(min(estimate.part29_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part31_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
-                ),
+                ("estimate.part31_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part32_stream_1",
-                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part27_stream_1)",
                 ),
-                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part35_stream_1",
-                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                    "estimate.part33_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part27_stream_1))",
                 ),
-                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                ("estimate.part34_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part36_stream_1",
+                    "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * estimate.part35_stream_1",
+                ),
+                ("estimate.part37_stream_1", "estimate.part36_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part38_stream_1", "1.0 * estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0"),
+                (
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part42_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
                     "estimate.part43_stream_1",
                     (
-                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
-                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42_stream_1 < 16 else estimate.part42_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1)"
+                        "max(min(estimate.part43_stream_1, estimate.part26_stream_1 * estimate.part27_stream_1 //"
+                        " (estimate.part28_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
-                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part28_stream_1 * gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1)"
                     ),
                 ),
-                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part46_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
-                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part27_stream_1, min(estimate.part28_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part27_stream_1, estimate.part44_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part45_stream_1))"
                     ),
                 ),
-                ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * cdiv(1, min(1, estimate.part45_stream_1))"),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part48_stream_1",
                     (
-                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
+                        "estimate.part47_stream_1 * cdiv(estimate.part26_stream_1,"
+                        " min(estimate.part26_stream_1, estimate.part45_stream_1))"
+                    ),
+                ),
+                ("estimate.part49_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                (
+                    "estimate.part50_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part27_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_stream_1) +"
-                        " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
-                (
                     "estimate.part51_stream_1",
                     (
-                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_stream_1) +"
+                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48_stream_1, estimate.part46_stream_1, estimate.part47_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
-                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part35_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
-                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part51_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part38_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part33_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part34_stream_1 * (estimate.part33_stream_1"
+                        " if estimate.part34_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part31_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part36_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part34_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part51_stream_1 - estimate.part52_stream_1) *"
+                        " float(estimate.part28_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part55_stream_1",
+                    "estimate.part54_stream_1",
+                    "float(cdiv(estimate.part32_stream_1, gpu.sms)) * estimate.part53_stream_1 / rate.clock",
+                ),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -27809,59 +25755,59 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
-                    ),
-                ),
-                (
-                    "estimate.part56_stream_1",
-                    (
-                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " estimate.part26_stream_1))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
-                        " + (0.0 if min(estimate.part55_stream_1,"
-                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part26_stream_1, cdiv(gpu.warp_size * estimate.part44_stream_1,"
+                        " estimate.part27_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
-                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part45_stream_1)) +"
+                        " estimate.part47_stream_1 + estimate.part48_stream_1 * 3 + estimate.part46_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48_stream_1, estimate.part43_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1,"
+                        " estimate.part50_stream_1)) + (0.0"
+                        " if min(estimate.part50_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part27_stream_1, estimate.part28_stream_1 * gpu.warp_size)) =="
+                        " estimate.part44_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part47_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part26_stream_1, estimate.part45_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(cdiv(estimate.part32_stream_1, gpu.sms) * estimate.part28_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part32_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part52_stream_1, rate.threads) /"
+                        " float(estimate.part28_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37_stream_1 + estimate.part38_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part32_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
@@ -28433,6 +26379,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers_1 * config.warps_1 * gpu.warp_size <= 65536"
                 ),
                 "config.variant_1 != 'stream' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'stream' or config.loads_1 == 'pointers' or stream.allows_tma_stream_1",
                 "config.variant_1 != 'deep' or tile.m_1 * tile.u2_1 <= 65536",
                 "config.variant_1 != 'deep' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'deep' or gpu.pdl or config.overlap_1 == 'none'",
@@ -28511,6 +26458,7 @@ DESCRIPTION = runtime.Description(
                     " or not (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"
                     " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
                 ),
+                "config.variant_1 != 'deep' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'deep' or config.registers_1 == 128",
             ),
             scratch=(
@@ -28685,6 +26633,30 @@ DESCRIPTION = runtime.Description(
                         "tile.u2_1",
                         "split.u2_1 > 1",
                         "config.stages_1",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and main_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "main_tile(128, 32)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned_stream_1",
+                            when="config.loads_1 == 'tma' and rest_tile(128, 32) > 0",
+                            shape=("1073741825", "2147483647", "tile.u2_1", "128"),
+                            strides=(
+                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w_stream_1",
+                                "operands.stride1.w_stream_1",
+                            ),
+                            block=("1", "1", "tile.u2_1", "rest_tile(128, 32)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "config.registers_1 if config.registers_1 < 255 else None"),

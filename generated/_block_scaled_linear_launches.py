@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="1a5128b68783",
+    digest="311d91f23336",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -866,7 +866,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="146bb28b392d",
+            digest="613c8cd494ea",
             applies=(
                 "gpu.capability == 90 and not (gpu.tma"
                 " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
@@ -953,21 +953,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.m",
                     (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
-                    "fit(max(launch.height, 8), 128)",
+                    "max(fit(max(launch.height, 8), 128), 128)",
                     alternatives=(
-                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
-                        "fit(max(launch.height, 8), 256)",
-                        (
-                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) // 2 +"
-                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
-                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
-                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)) > 64 else"
-                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
-                            " else launch.height, 8)), 256)"
-                        ),
+                        "max(fit(max(launch.height, 8), 128 if launch.height > 512 else 64), 128)",
+                        "max(fit(max(launch.height, 8), 256), 128)",
                     ),
                 ),
                 runtime.Knob(
@@ -1089,18 +1078,24 @@ DESCRIPTION = runtime.Description(
                     "unroll",
                     (1, 2),
                     (
-                        "2 if (tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 <="
-                        " 64 else 1"
+                        "2 if (tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
+                        " 2 * ((tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
+                        " (1 if launch.swap else 0) * (tile.m if launch.swap else tile.n) // 2) <= 192 else 1"
                     ),
                 ),
                 runtime.Knob(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
-                        " launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
-                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1212,6 +1207,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
                         " config.unroll * ((tile.n if launch.swap else tile.m) // 128 *"
+                        " (tile.m if launch.swap else tile.n) // 2 + (1 if launch.swap else 0) *"
                         " (tile.m if launch.swap else tile.n) // 2) <= 192"
                     ),
                 ),
@@ -1221,7 +1217,7 @@ DESCRIPTION = runtime.Description(
                         "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 +"
                         " (config.unroll * ((tile.n if launch.swap else tile.m) // 128 *"
                         " (tile.m if launch.swap else tile.n) // 2) if hopper.is_eager else hopper.main // 2) +"
-                        " ((tile.m if launch.swap else tile.n) // 2 if launch.swap else 0)"
+                        " config.unroll * ((1 if launch.swap else 0) * (tile.m if launch.swap else tile.n) // 2)"
                     ),
                 ),
                 ("launch.stage_bytes", "tile.m * tile.i + tile.n * tile.i"),
@@ -1281,8 +1277,8 @@ DESCRIPTION = runtime.Description(
                         " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
                         " ((estimate.gemm.multiplying + estimate.gemm.computing) / 2.0 + estimate.gemm.steps *"
                         " (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles *"
-                        " (float(1 if hopper.is_eager else (tile.n if launch.swap else tile.m) // 128 *"
-                        " (1 + min(hopper.rest, 1))) / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " max(float(1 if hopper.is_eager else (tile.n if launch.swap else tile.m) // 128 *"
+                        " (1 + min(hopper.rest, 1))) / float(config.unroll), 0.8))) / estimate.gemm.occupancy,"
                         " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
                         " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
                         " (fitted.gemm_hopper_partials if split.g > 1 else fitted.gemm_hopper_epilogue) *"
@@ -1300,26 +1296,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_rescales", "2.26"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_rescales", "2.29"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -1332,7 +1328,9 @@ DESCRIPTION = runtime.Description(
                 "(tile.n if launch.swap else tile.m) == 128 or (tile.n if launch.swap else tile.m) == 256",
                 "config.pingpong == 'no'",
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                "(tile.n if launch.swap else tile.m) // 128 * (tile.m if launch.swap else tile.n) // 2 <= 192",
                 "tile.i * launch.bytes >= 128",
                 "tile.i == 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
@@ -1376,7 +1374,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.g == 1 or split.g <= launch.steps // 2 and split.g * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"

@@ -136,18 +136,14 @@ def cross_entropy_row(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     V, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
-    FULL_V: tl.constexpr, USED_V: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+    FULL_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
-    m_unfold = kl.unfold(m, logits_stride_0)
-    v_shift = m_unfold % PEEL
-    v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+    v_mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -162,8 +158,9 @@ def cross_entropy_row(
         return
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + v * logits_stride_1
-    logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
+    m_unfold = kl.unfold(m, logits_stride_0)
+    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ALIGN) + v * logits_stride_1
+    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     logits_label_ptrs = logits_ptr + m_unfold + label * logits_stride_1
     logits_label_mask = m_mask & (label >= 0) & (label < kl.multiple_of(V, ALIGN))
     logits_label = tl.load(logits_label_ptrs, logits_label_mask).to(tl.float32)
@@ -237,4 +234,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="852b359a0641")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="f75e62ad6248")

@@ -166,20 +166,16 @@ def cross_entropy_backward_row(
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     V, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_V: tl.constexpr, FULL_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, ROW_ALIGN_2: tl.constexpr, EVICT: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, ALIGN: tl.constexpr, EVEN_V: tl.constexpr,
+    FULL_V: tl.constexpr, USED_V: tl.constexpr, OVERLAP: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
-    m_unfold = kl.unfold(m, logits_stride_0)
-    v_shift = m_unfold % PEEL
-    v_2 = v - v_shift if PEEL > 1 else v
-    mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
-    v_mask, v_tile = kl.peel(mask, 0, v, v_shift, kl.multiple_of(V, ALIGN), PEEL)
+    v_mask = ((v < kl.multiple_of(V, ALIGN)) | EVEN_V | (v < FULL_V)) & (v < USED_V)
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
@@ -188,32 +184,32 @@ def cross_entropy_backward_row(
     # No point of this tile is in the domain.
     if ~kl.any(m_mask & (label != ignore)):
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-        m_unfold_2 = kl.unfold(m, dlogits_stride_0)
+        m_unfold = kl.unfold(m, dlogits_stride_0)
         dlogits_offset = v * dlogits_stride_1
-        dlogits_ptrs = dlogits_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + dlogits_offset
-        kl.store_row(dlogits_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask, v_tile, EVICT_STORES)
+        dlogits_ptrs = dlogits_ptr + kl.multiple_of(m_unfold, ALIGN_2) + dlogits_offset
+        tl.store(dlogits_ptrs, tl.cast(0.0, tl.float32).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
         return
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
-    logits_ptrs = logits_ptr + kl.multiple_of(m_unfold, ROW_ALIGN_2) + v * logits_stride_1
-    logits = kl.load_row(logits_ptrs, m_mask, v_tile, EVICT).to(tl.float32)
+    logits_ptrs = logits_ptr + kl.multiple_of(kl.unfold(m, logits_stride_0), ALIGN) + v * logits_stride_1
+    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     logits_minus_row_max = logits - kl.finite_or_zero(row_max)
     total = tl.sum(tl.where(v_mask, tl.exp(logits_minus_row_max), 0.0), 1, keep_dims=True)
     p = tl.exp2(logits_minus_row_max * 1.4426950408889634 - tl.log2(total))
 
     # let own = dloss[m] if v == label[m] else 0
-    own = tl.where(v_2 == label, dloss, 0.0)
+    own = tl.where(v == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    m_unfold_2 = kl.unfold(m, dlogits_stride_0)
+    m_unfold = kl.unfold(m, dlogits_stride_0)
     dlogits_offset = v * dlogits_stride_1
-    dlogits_ptrs = dlogits_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN_2) + dlogits_offset
+    dlogits_ptrs = dlogits_ptr + kl.multiple_of(m_unfold, ALIGN) + dlogits_offset
     dlogits_out = tl.where(label != ignore, dloss * p - own, 0.0).to(T)
-    kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
+    tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -298,4 +294,4 @@ def cross_entropy_backward_looped(
         kl.store_row(dlogits_ptrs, dlogits_out, m_mask, v_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="dd974c20e639")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="9e62cf47b539")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="dd974c20e639",
+    digest="9e62cf47b539",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -654,7 +654,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="e238f7b7a510",
+            digest="049d906504ff",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -684,58 +684,30 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                         " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) > 16384 * gpu.sms"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(V, 1),"
                         " cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                         " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(M * 4) + estimate.part0 +"
-                " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part18 / rate.clock,"
-                " estimate.part25, (estimate.part26 *"
-                " (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part25 + estimate.part28))"
+                " (0.0 + estimate.part0)) / rate.memory, estimate.part1 * estimate.part16 / rate.clock,"
+                " estimate.part22, (estimate.part23 *"
+                " (estimate.part24 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part21 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16) +"
+                " max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part16 / rate.clock + estimate.part22 + estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -748,74 +720,61 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                        " (16 // bytes_of(T)) else 1"
+                        "max(0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                        " else gcd(16, V, folded2.logits, folded2.dlogits)"
+                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.logits == 1 and stride1.dlogits == 1"
-                        " and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits, folded2.dlogits)"
-                        " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1, 1)"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, next_power_of_2(V)))"
                     ),
                 ),
-                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
+                (
+                    "estimate.part8",
+                    "max(min(estimate.part7, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
+                ),
                 (
                     "estimate.part9",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.logits, M) < 16"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)), estimate.part8)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    "max(min(estimate.part9, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
                         " next_power_of_2(V))))"
                     ),
                 ),
-                ("estimate.part12", "min(min(estimate.part4, 4) if folded1.dloss == 1 else 1, tile.m)"),
+                ("estimate.part10", "min(min(estimate.part4, 4) if folded1.dloss == 1 else 1, tile.m)"),
                 (
-                    "estimate.part13",
+                    "estimate.part11",
                     (
                         "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(V)"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)"
                     ),
                 ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))"),
+                (
+                    "estimate.part13",
+                    "cdiv(cdiv(max(V, 1), estimate.part11) * estimate.part11, estimate.part12) * estimate.part9",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + (2.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9) + (1.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9) + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part9, estimate.part13))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part15",
-                    "cdiv(cdiv(max(V, 1), estimate.part13) * estimate.part13, estimate.part14) * estimate.part11",
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11) + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11, estimate.part15))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part2 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part2 if folded1.label == 1 else 1.0) *"
@@ -829,67 +788,66 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), float(max(V, 1)) * (estimate.part2"
                         " if float(max(V, 1)) >= float(folded2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
-                ("estimate.part20", "fitted.nest_peeled * float(estimate.part15) if estimate.part6 > 1 else 0.0"),
+                ("estimate.part17", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9)"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part6 if gcd(16, folded2.dlogits, V) < 16"
+                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, next_power_of_2(V)))"
+                    ),
+                ),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part8))"),
+                (
+                    "estimate.part20",
+                    (
+                        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part19 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part21",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if folded2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, folded2.dlogits, V) < 16"
-                        " else gcd(16, folded2.dlogits, V), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, next_power_of_2(V)), estimate.part8)"
-                    ),
-                ),
-                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
-                (
-                    "estimate.part23",
-                    (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part22 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 * 24 + estimate.part15 * 29) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part5)) +"
+                        " (fitted.nest_issue * float(estimate.part9 * 24 + estimate.part13 * 29) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9, estimate.part5)) +"
                         " (0.0 if min(estimate.part5, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part11, estimate.part12)) +"
-                        " (0.0 if min(estimate.part12, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15, estimate.part9)) + estimate.part20) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part21)) + estimate.part20 +"
-                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(V) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
-                        " (0.0 + estimate.part23 + estimate.part23) + 0.0))"
+                        " else estimate.part17)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part9, estimate.part10)) +"
+                        " (0.0 if min(estimate.part10, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part17)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(V) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
+                        " (0.0 + estimate.part20 + estimate.part20) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part22",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part23",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + 1.0 * estimate.part2 * 8.0 + 1.0 * estimate.part2 * 4.0 + estimate.part3),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part25", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -906,7 +864,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
@@ -941,151 +898,39 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1"
-                        ),
                         "next_power_of_2(V)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
-                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
+                            "0 if stride1.logits == 1 and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
                             " else gcd(16, V, folded2.logits, folded2.dlogits)"
                             " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)), V)"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)), V)"
                         ),
                         (
                             "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) -"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)) -"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V))"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
                         ),
                         (
                             "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) - 1 == 0 else next_power_of_2(V))"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
                         ),
                         "config.overlap",
                         (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.dlogits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.dlogits) if gcd(16, V, folded2.dlogits) < 16"
-                            " else 1"
+                            "0 if stride1.dlogits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.dlogits)"
+                            " if gcd(16, V, folded2.dlogits) < 16 else 1"
                         ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) if"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                            " and folded2.dlogits >= 0 and folded2.dlogits % (16 // bytes_of(T)) == folded2.logits %"
-                            " (16 // bytes_of(T)) else 1) > 1 else 0 if stride1.logits == 1"
-                            " and stride1.dlogits == 1 and V > 0 and V % 2 == 1"
-                            " else gcd(16, V, folded2.logits, folded2.dlogits)"
-                            " if gcd(16, V, folded2.logits, folded2.dlogits) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="852b359a0641",
+    digest="f75e62ad6248",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -564,7 +564,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="c59e63a3754c",
+            digest="fe31515e10d0",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -601,49 +601,29 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                         " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) > 16384 * gpu.sms"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(V, 1),"
                         " cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                         " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * 8) + float(min(M * V + M, M * V) * bytes_of(T)) +"
-                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part19 / rate.clock, estimate.part25,"
-                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0 + log2(float(estimate.part14)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part24 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part19) +"
-                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part28) + fitted.nest_not_overlapped *"
-                " (estimate.part0 * estimate.part19 / rate.clock + estimate.part25 + estimate.part28))"
+                " (0.0 + float(M * 4))) / rate.memory, estimate.part0 * estimate.part18 / rate.clock, estimate.part24,"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part0 * estimate.part18 / rate.clock + estimate.part24 + estimate.part27))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -658,77 +638,67 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8",
                     (
-                        "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                        " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                        " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                        " and folded2.logits >= 0 else 1"
+                        "max(0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                        " if gcd(16, V, folded2.logits) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part9",
                     (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.logits == 1 and V > 0 and V % 2 == 1"
-                        " else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1, 1)"
+                        "max(min(min(estimate.part8 if estimate.part7"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part8 if gcd(16, folded2.logits, V) < 16"
+                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, next_power_of_2(V)))"
                     ),
                 ),
                 (
                     "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part7"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if folded2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, folded2.logits, V) < 16"
-                        " else gcd(16, folded2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(V)), min(estimate.part8, 16 // bytes_of(T)))"
-                    ),
+                    "max(min(estimate.part9, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part11",
-                    "max(min(estimate.part10, tile.m * next_power_of_2(V) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part12",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
                         " next_power_of_2(V))))"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
                         "cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                        " if next_power_of_2(V) >= 128 and estimate.part8 - 1 == 0 else next_power_of_2(V)"
+                        " if next_power_of_2(V) >= 128 else next_power_of_2(V)"
                     ),
                 ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
                 (
-                    "estimate.part15",
-                    "cdiv(cdiv(max(V, 1), estimate.part13) * estimate.part13, estimate.part14) * estimate.part12",
+                    "estimate.part14",
+                    "cdiv(cdiv(max(V, 1), estimate.part12) * estimate.part12, estimate.part13) * estimate.part11",
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if folded2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
                         "16.0 + (0.0 + (2.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part15))) + 1.0"
+                        " float(estimate.part11) + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part14))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part1 * 8.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part1 if folded1.label == 1 else 1.0) *"
@@ -739,56 +709,55 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_load_run / (estimate.part3 * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 *"
                         " estimate.part1 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part1 if folded1.loss == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12)"),
-                ("estimate.part21", "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)"),
-                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part11))"),
+                ("estimate.part19", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
+                ("estimate.part20", "min(min(estimate.part5, 4) if folded1.loss == 1 else 1, tile.m)"),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(V), estimate.part10))"),
+                (
+                    "estimate.part22",
+                    (
+                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part21 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part23",
                     (
-                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part22 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 27 + estimate.part14 * 14) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) +"
+                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part11, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part19)) / 1.0) + (0.0 + estimate.part22 + estimate.part22) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 27 + estimate.part15 * 14) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part6)) +"
-                        " (0.0 if min(estimate.part6, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part20)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15, estimate.part10)) +"
-                        " (fitted.nest_peeled * float(estimate.part15) if estimate.part8 > 1 else 0.0)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part20)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part20)) / 1.0) + (0.0 + estimate.part23 + estimate.part23) + 0.0))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
+                        "max(estimate.part0 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + 1.0 * estimate.part1 * 8.0 + estimate.part2 + estimate.part4), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part26", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -810,7 +779,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("invariance.batch", "M"),
@@ -842,95 +810,31 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(V)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
+                            "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, folded2.logits)"
+                            " if gcd(16, V, folded2.logits) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)), V)"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)), V)"
                         ),
                         (
                             "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) -"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V)) -"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V))"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
                         ),
                         (
                             "cdiv(max(V, 1), cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024"
-                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V)) *"
+                            " and divides(64, V) else 4) if next_power_of_2(V) >= 128 else next_power_of_2(V)) *"
                             " (cdiv(next_power_of_2(V), 8 if next_power_of_2(V) >= 1024 and divides(64, V) else 4)"
-                            " if next_power_of_2(V) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) - 1 == 0 else next_power_of_2(V))"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1"
+                            " if next_power_of_2(V) >= 128 else next_power_of_2(V))"
                         ),
                         "config.overlap",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 1"
-                            " if (16 // bytes_of(T) if gcd(16, V, folded2.logits) < 16 // bytes_of(T)"
-                            " and next_power_of_2(V) >= 512 and V + 16 // bytes_of(T) - 1 <= next_power_of_2(V)"
-                            " and gcd(16, V, folded2.logits) == 1 and next_power_of_2(V) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.logits == 1 and aligned.logits > 0"
-                            " and folded2.logits >= 0 else 1) > 1 else 0 if stride1.logits == 1 and V > 0"
-                            " and V % 2 == 1 else gcd(16, V, folded2.logits) if gcd(16, V, folded2.logits) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                     options=(

@@ -1073,6 +1073,7 @@ def document_attention_hopper_consumer(
 
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
             document = tl.load(document_ptrs, row_mask, other=0).to(INT)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
@@ -1126,7 +1127,7 @@ def document_attention_hopper_consumer(
                     p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
                     step_sum = hopper.partial_sum(p_2)
                     p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1144,7 +1145,7 @@ def document_attention_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -1324,4 +1325,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="72c08c16a833")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="6e14973c7bf0")

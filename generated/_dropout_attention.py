@@ -1390,6 +1390,7 @@ def dropout_attention_hopper_consumer(
             row_lo = tl.minimum(row_lo_from_window if HAS_WINDOW else 0, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
@@ -1445,7 +1446,7 @@ def dropout_attention_hopper_consumer(
                     kept = hopper.uniform4x(seed, j, (i, h, b), 1 if J_IN_FOURS else None) >= p if HAS_SEED else True
                     p_kept_2 = tl.where(kept, p_3, 0.0)
                     p_operand = hopper.as_operand(p_kept_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1464,7 +1465,7 @@ def dropout_attention_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -1701,4 +1702,4 @@ def dropout_attention_looped(
         tl.store(lse_ptrs, lse, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="826ebd3aa497")
+KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="0cdbe90e107a")

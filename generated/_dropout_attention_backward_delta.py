@@ -57,98 +57,6 @@ def dropout_attention_backward_delta(
 
 
 @triton.jit(do_not_specialize=["B", "split_e"])
-def dropout_attention_backward_delta_split_flat_partials(
-    do_ptr, o_ptr, partial_sum_ptr,
-    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    e_part_tiles, I, G, R, E, B, split_e,
-    INT: tl.constexpr, BLOCK_B_I_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
-    E_SECTORS: tl.constexpr, ONE_E_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
-    Writes partial_sum."""
-    pid = tl.program_id(0).to(INT)
-    pid_b_i_h = pid // e_part_tiles
-    b_i_h = pid_b_i_h * BLOCK_B_I_H + tl.arange(0, BLOCK_B_I_H).to(INT)[:, None]
-    b_i_h_mask = b_i_h < B * I * (G * R)
-    e_part = pid % e_part_tiles
-    if OVERLAP == "prefetch":
-        do_offset = b_i_h * do_stride_2
-        e_sector = e_part * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
-        kl.prefetch(do_ptrs_2, b_i_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_ptrs_2 = o_ptr + kl.multiple_of(b_i_h * o_stride_2, ALIGN) + e_sector * o_stride_3
-        kl.prefetch(o_ptrs_2, b_i_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    e_first = e_part * BLOCK_E
-    e_end = e_first + BLOCK_E if ONE_E_TILE else kl.multiple_of(E, ALIGN) + (PEEL - 1)
-    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
-    total_acc = tl.zeros((BLOCK_B_I_H, BLOCK_E), tl.float32)
-    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    do_offset = b_i_h * do_stride_2
-    e_shift = do_offset % PEEL
-    for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
-        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-
-        # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ??
-        # 0.0)
-        do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
-        do = kl.load_row(do_ptrs, b_i_h_mask, e_tile, EVICT).to(tl.float32)
-        o_ptrs = o_ptr + (kl.multiple_of(b_i_h * o_stride_2, ROW_ALIGN) + e_start * o_stride_3) + e_lanes * o_stride_3
-        o = kl.load_row(o_ptrs, b_i_h_mask, e_tile, EVICT).to(tl.float32)
-        total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + e_part * partial_sum_stride_0 + b_i_h * partial_sum_stride_3
-    tl.store(partial_sum_ptrs, total, b_i_h_mask)
-
-
-@triton.jit(do_not_specialize=["B", "split_e"])
-def dropout_attention_backward_delta_split_flat_merge(
-    dlse_ptr, delta_ptr, partial_sum_ptr,
-    p: tl.float32,
-    dlse_stride_0, dlse_stride_1, dlse_stride_2,
-    delta_stride_0, delta_stride_1, delta_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    h_tiles, i_tiles, I, G, R, E, B, split_e,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_H: tl.constexpr,
-    EVEN_H: tl.constexpr, BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLSE: tl.constexpr,
-):
-    """Merges the partial results. Writes delta."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // h_tiles // i_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None, None]
-    b_mask = b < B
-    pid_i = pid // h_tiles % i_tiles
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
-    i_mask = (i < I) | EVEN_I
-    pid_h = pid % h_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, None, :]
-    h_mask = (h < G * R) | EVEN_H
-    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None, None, None]
-    e_parts_mask = e_parts < split_e
-    kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = (
-        partial_sum_ptr + e_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + i * partial_sum_stride_2
-        + h * partial_sum_stride_3
-    )
-    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & i_mask & h_mask)
-
-    # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
-    if HAS_DLSE:
-        dlse = tl.load(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, b_mask & i_mask & h_mask)
-    else:
-        dlse = 0.0
-    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-    delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
-    delta = tl.where(E > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
-    tl.store(delta_ptrs, delta - dlse if HAS_DLSE else delta, b_mask & i_mask & h_mask)
-
-
-@triton.jit(do_not_specialize=["B", "split_e"])
 def dropout_attention_backward_delta_split_partials(
     do_ptr, o_ptr, partial_sum_ptr,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
@@ -209,6 +117,48 @@ def dropout_attention_backward_delta_split_partials(
     tl.store(partial_sum_ptrs, total, b_mask & i_mask & h_mask)
 
 
+@triton.jit(do_not_specialize=["B", "split_e"])
+def dropout_attention_backward_delta_split_merge(
+    dlse_ptr, delta_ptr, partial_sum_ptr,
+    p: tl.float32,
+    dlse_stride_0, dlse_stride_1, dlse_stride_2,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    h_tiles, i_tiles, I, G, R, E, B, split_e,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_H: tl.constexpr,
+    EVEN_H: tl.constexpr, BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLSE: tl.constexpr,
+):
+    """Merges the partial results. Writes delta."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // h_tiles // i_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None, None]
+    b_mask = b < B
+    pid_i = pid // h_tiles % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
+    i_mask = (i < I) | EVEN_I
+    pid_h = pid % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, None, :]
+    h_mask = (h < G * R) | EVEN_H
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None, None, None]
+    e_parts_mask = e_parts < split_e
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + e_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + i * partial_sum_stride_2
+        + h * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & i_mask & h_mask)
+
+    # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
+    if HAS_DLSE:
+        dlse = tl.load(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, b_mask & i_mask & h_mask)
+    else:
+        dlse = 0.0
+    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    delta_ptrs = delta_ptr + b * delta_stride_0 + i * delta_stride_1 + h * delta_stride_2
+    delta = tl.where(E > 0, total * (1.0 - p), 0.0) * (1.0 / (1.0 - p))
+    tl.store(delta_ptrs, delta - dlse if HAS_DLSE else delta, b_mask & i_mask & h_mask)
+
+
 @triton.jit(do_not_specialize=["B"])
 def dropout_attention_backward_delta_row(
     do_ptr, dlse_ptr, o_ptr, delta_ptr,
@@ -219,9 +169,8 @@ def dropout_attention_backward_delta_row(
     delta_stride_0, delta_stride_1, delta_stride_2,
     h_tiles, i_tiles, I, G, R, E, B,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr,
-    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -235,28 +184,27 @@ def dropout_attention_backward_delta_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = b * do_stride_0 + i * do_stride_1 + h * do_stride_2
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        do_ptrs = (
+            do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e_sector * do_stride_3
+        )
         kl.prefetch(do_ptrs, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_offset = b * o_stride_0 + i * o_stride_1 + h * o_stride_2
-        o_mask = b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_3, o_mask)
+        o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + i * o_stride_1 + h * o_stride_2, ALIGN) + e_sector * o_stride_3
+        kl.prefetch(o_ptrs, b_mask & i_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         if HAS_DLSE:
             dlse_mask = b_mask & i_mask & h_mask
             kl.prefetch(dlse_ptr + b * dlse_stride_0 + h * dlse_stride_1 + i * dlse_stride_2, dlse_mask)
     kl.pdl_wait(OVERLAP)
 
     # delta[b, i, h] = sum(e: do[b, i, h, e] * (o[b, i, h, e] * (1.0 - p))) * (1.0 / (1.0 - p)) - (dlse[b, h, i] ?? 0.0)
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
-    do = kl.load_row(do_ptrs, b_mask & i_mask & h_mask, e_tile, EVICT).to(tl.float32)
-    o_offset = b * o_stride_0 + i * o_stride_1 + h * o_stride_2
-    o_ptrs = o_ptr + kl.multiple_of(o_offset, ROW_ALIGN) + e * o_stride_3
-    o = kl.load_row(o_ptrs, b_mask & i_mask & h_mask, e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + i * do_stride_1 + h * do_stride_2, ALIGN) + e * do_stride_3
+    do_mask = b_mask & i_mask & h_mask & e_mask
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + i * o_stride_1 + h * o_stride_2, ALIGN) + e * o_stride_3
+    o_mask = b_mask & i_mask & h_mask & e_mask
+    o = tl.load(o_ptrs, o_mask, eviction_policy=EVICT).to(tl.float32)
     dlse_mask = b_mask & i_mask & h_mask
     if HAS_DLSE:
         dlse = tl.load(
@@ -342,4 +290,4 @@ def dropout_attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_delta, DESCRIPTION, digest="63816cd9743d")
+KERNEL = runtime.Kernel(dropout_attention_backward_delta, DESCRIPTION, digest="0ca127fcb3f8")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_delta",
-    digest="63816cd9743d",
+    digest="0ca127fcb3f8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,611 +39,9 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="split_flat",
-            digest="16ff86bda6f3",
-            applies=(
-                "(stride4.do == stride2.do * I * G * R or B == 1) and (stride3.do == stride2.do * G * R or I == 1)"
-                " and (stride4.o == stride2.o * I * G * R or B == 1) and (stride3.o == stride2.o * G * R or I == 1)"
-            ),
-            preferred=(
-                "B * I * G * R < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * G * R - 1)), G * R)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_i_h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * I * G * R, min(2 * gpu.tile // tile.e, B * I * G * R // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B * I * G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * I * G * R //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * I * G * R, tile.b_i_h), 1))",
-                    alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * I * G * R, tile.b_i_h), 1)))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * I * G * R, tile.b_i_h) * split.e * tile.b_i_h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e), split.e) > 2)"
-                        " and cdiv(B * I * G * R, tile.b_i_h) * split.e * tile.b_i_h * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part3, 1.0), 0.0))) /"
-                " rate.memory, estimate.part21, estimate.part26,"
-                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part26 + estimate.part30)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part35) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0), 0.0) +"
-                " (float(min(estimate.part0, B * G * R * I) * 4) if given.dlse else 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part60, estimate.part67,"
-                " (estimate.part68 * (estimate.part69 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part66 * max(estimate.part35 / 4.0, fitted.nest_instruction_latency) + estimate.part59) +"
-                " max(estimate.part68 * estimate.part69 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part70) + fitted.nest_not_overlapped *"
-                " (estimate.part60 + estimate.part67 + estimate.part70))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * I * G * R if split.e > 1 else 0"),
-                ("stride3.partial_sum", "I * G * R if B > 1 else 0"),
-                ("stride2.partial_sum", "G * R if I > 1 else 0"),
-                ("stride1.partial_sum", "1 if G * R > 1 else 0"),
-                ("launch.elements", "tile.b_i_h * tile.e"),
-                ("estimate.part0", "B * I * G * R"),
-                ("estimate.part1", "float(estimate.part0 * E * 2)"),
-                ("estimate.part2", "split.e * B * I * G * R"),
-                ("estimate.part3", "float(min(split.e * estimate.part0, estimate.part2) * 4)"),
-                ("estimate.part4", "tiles(estimate.part0, tile.b_i_h) * tiles(split.e, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(E + (estimate.part5 - 1), tile.e), split.e)"),
-                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part8", "max(float(B * I) * float(G * R), 1.0)"),
-                (
-                    "estimate.part9",
-                    (
-                        "(estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_i_h))"
-                    ),
-                ),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part9 * 2.0"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 8) if stride2.do == 1 else 1, tile.b_i_h),"
-                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part5, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.b_i_h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.b_i_h, min(tile.b_i_h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 8) if stride2.o == 1 else 1, tile.b_i_h),"
-                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part5, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part14)) +"
-                        " (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.o == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "fitted.nest_peeled * estimate.part16 if estimate.part5 > 1 else 0.0"),
-                ("estimate.part23", "config.stages if estimate.part13 > 1 else 1"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(1 if gcd(16, stride4.partial_sum, estimate.part0) < 16"
-                        " else gcd(16, stride4.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, tile.b_i_h)"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part12)) + estimate.part22) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part17)) + estimate.part22 +"
-                        " (0.0 if min(estimate.part17, cdiv(tile.e * tile.b_i_h, config.warps * gpu.warp_size)) =="
-                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.b_i_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part23 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part29",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part28)"
-                    ),
-                ),
-                ("estimate.part30", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part31", "fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part32", "fit(I, min(4096 // (next_power_of_2(split.e) * estimate.part31), config.merge))"),
-                ("estimate.part33", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part32 * estimate.part31))"),
-                ("estimate.part34", "next_power_of_2(split.e) * estimate.part33 * estimate.part32 * estimate.part31"),
-                ("estimate.part35", "float(fit(8, estimate.part34 // 512))"),
-                ("estimate.part36", "float(min(estimate.part0 * split.e, estimate.part2) * 4)"),
-                (
-                    "estimate.part37",
-                    "tiles(B, estimate.part33) * tiles(I, estimate.part32) * tiles(G * R, estimate.part31)",
-                ),
-                ("estimate.part38", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part31))"),
-                ("estimate.part39", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part32))"),
-                ("estimate.part40", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part33))"),
-                ("estimate.part41", "1.0 * estimate.part38 * estimate.part39 * estimate.part40"),
-                ("estimate.part42", "estimate.part41 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part43", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                ("estimate.part44", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part45", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)"),
-                ("estimate.part46", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, G * R)"),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                ("estimate.part48", "fit(8, estimate.part34 // 512) * gpu.warp_size"),
-                ("estimate.part49", "max(min(estimate.part47, estimate.part34 // estimate.part48), 1)"),
-                (
-                    "estimate.part50",
-                    (
-                        "cdiv(estimate.part31, min(estimate.part48, cdiv(estimate.part31, estimate.part49))) *"
-                        " cdiv(estimate.part32, min(estimate.part32,"
-                        " cdiv(estimate.part48 * estimate.part49, estimate.part31))) *"
-                        " cdiv(estimate.part33, min(estimate.part33,"
-                        " cdiv(estimate.part48 * estimate.part49, estimate.part32 * estimate.part31)))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part48 * estimate.part49, estimate.part33 *"
-                        " estimate.part32 * estimate.part31))"
-                    ),
-                ),
-                ("estimate.part52", "estimate.part50 * cdiv(next_power_of_2(split.e), estimate.part51)"),
-                ("estimate.part53", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part54",
-                    "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
-                ),
-                ("estimate.part55", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride3.dlse == 1"
-                        " else 1, estimate.part33), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.dlse == 1 else 1, estimate.part31),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.dlse == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52) + ((1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50) if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52, estimate.part50))) + 1.0"
-                    ),
-                ),
-                ("estimate.part58", "min(min(estimate.part57, 255.0), rate.registers / float(estimate.part48))"),
-                (
-                    "estimate.part59",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.e, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part41 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part40 if stride3.dlse == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part40 if estimate.part38 >= float(stride3.dlse) else 1.0)"
-                        " if stride2.dlse == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part38 if estimate.part39 >= float(stride2.dlse) else 1.0)"
-                        " if stride1.dlse == 1 else 1.0) * 4.0)) if given.dlse else 0.0) * 1.0 / 1.0 + estimate.part41"
-                        " * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part40 if stride3.delta == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part40 if estimate.part39 >= float(stride3.delta) else 1.0)"
-                        " if stride2.delta == 1 else 1.0), estimate.part38 *"
-                        " (estimate.part39 if estimate.part38 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part57 - estimate.part58) * float(estimate.part48) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part60", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part59 / rate.clock"),
-                ("estimate.part61", "cdiv(estimate.part31 * estimate.part32 * estimate.part33, estimate.part48)"),
-                ("estimate.part62", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50)"),
-                ("estimate.part63", "gcd(16, stride3.delta, stride2.delta, G * R)"),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part33), min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1"
-                        " else 1, estimate.part32), min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride1.delta == 1 else 1, estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part49, estimate.part33 *"
-                        " estimate.part32 * estimate.part31))"
-                    ),
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(9 + estimate.part50 * (5 + (1 if given.dlse else 0)) +"
-                        " estimate.part52 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part52, estimate.part47)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part50, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part61) == 0 else estimate.part62)) / 1.0"
-                        " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part50, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, estimate.part61) == estimate.part49 else estimate.part62)) /"
-                        " 1.0) + (0.0 + float(estimate.part50) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part51 > estimate.part65 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    (
-                        "float(cdiv(estimate.part37, gpu.sms) * estimate.part48) * estimate.part66 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part58, rate.threads) / float(estimate.part48),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part42 + (estimate.part41 * 4.0 if given.dlse else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part69", "0.0 + 1.0 * (1.0 / estimate.part28)"),
-                ("estimate.part70", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "B + I + J"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_i_h <= next_power_of_2(B * I * G * R)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * I * G * R)) <= launch.elements",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "I", "G * R"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "dropout_attention_backward_delta_split_flat_partials",
-                    programs="tiles(B * I * G * R, tile.b_i_h) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "B",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b_i_h",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "dropout_attention_backward_delta_split_flat_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(I, fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge))) *"
-                        " tiles(G * R, fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                        " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("dlse", "delta", "partial_sum"),
-                    scalars=("p",),
-                    values=(
-                        "tiles(G * R, fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(I, fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)))"
-                        ),
-                        "I",
-                        "G",
-                        "R",
-                        "E",
-                        "B",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge))"
-                        ),
-                        (
-                            "divides(fit(I, min(4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))), config.merge)), I)"
-                        ),
-                        "fit(G * R, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(G * R, min(4096 // next_power_of_2(split.e), config.merge)), G * R)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                        "given.dlse",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
             name="split",
             digest="c0bccc9262b5",
-            preferred=(
-                "B * I * G * R < 4 * gpu.sms and E > 8192"
-                " and not ((stride4.do == stride2.do * I * G * R or B == 1)"
-                " and (stride3.do == stride2.do * G * R or I == 1)"
-                " and (stride4.o == stride2.o * I * G * R or B == 1)"
-                " and (stride3.o == stride2.o * G * R or I == 1)"
-                " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R))"
-            ),
+            preferred="B * I * G * R < 4 * gpu.sms and E > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -1269,7 +667,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "dropout_attention_backward_delta_split_flat_merge",
+                    "dropout_attention_backward_delta_split_merge",
                     programs=(
                         "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
                         " fit(I, min(4096 // (next_power_of_2(split.e) *"
@@ -1330,7 +728,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="8102f3e7fbce",
+            digest="f384f0691ab4",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1396,47 +794,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h"
                         " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) > 16384 *"
-                        " gpu.sms and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i *"
-                        " tile.h * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                        " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(B, tile.b) * cdiv(I, tile.i) * cdiv(G * R, tile.h) * tile.b * tile.i * tile.h *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0 and stride4.o % 8 == stride4.do % 8"
-                        " and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1444,13 +810,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
                 " (float(min(estimate.part0, B * G * R * I) * 4) if given.dlse else 0.0) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part37, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part36)"
-                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part37 + estimate.part44 + estimate.part47))"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part35, estimate.part41,"
+                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part40 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part34)"
+                " + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part35 + estimate.part41 + estimate.part44))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.i * tile.h * next_power_of_2(E)"),
@@ -1463,136 +829,123 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * 2.0"),
                 ("estimate.part7", "1.0 * estimate.part3 * estimate.part4 * estimate.part5 * 4.0"),
                 ("estimate.part8", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do)"),
+                ("estimate.part9", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
                 (
                     "estimate.part10",
                     (
-                        "8 if estimate.part9 < 8 and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                        " and estimate.part9 == 1 and next_power_of_2(E) >= 2048 and invariance.is_requested == 0"
-                        " and stride1.do == 1 and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                        " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part9"
+                        " if estimate.part9 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part11", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
+                ("estimate.part11", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
+                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
+                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "max(1 if estimate.part10 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+                        "max(min(min(estimate.part10 if estimate.part8 < 16 else estimate.part8, 16, 8)"
+                        " if stride4.do == 1 else 1, tile.b),"
+                        " min(min(estimate.part10 if estimate.part11 < 16 else estimate.part11, 16, 8)"
+                        " if stride3.do == 1 else 1, tile.i),"
+                        " min(min(estimate.part10 if estimate.part12 < 16 else estimate.part12, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part10 if estimate.part13 < 16 else estimate.part13, 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride4.do, stride2.do, stride1.do, I)"),
-                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride1.do, G * R)"),
-                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
                 (
                     "estimate.part16",
                     (
-                        "max(min(min(estimate.part12 if estimate.part8 < 16 else estimate.part8, 16, 8)"
-                        " if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride3.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part10 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, tile.b * tile.i * tile.h * next_power_of_2(E) //"
+                        "max(min(estimate.part14, tile.b * tile.i * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E))))"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.i * tile.h"
+                        " * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h *"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
+                        " estimate.part19 * estimate.part20"
                     ),
                 ),
+                ("estimate.part22", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part23", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
+                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
+                ("estimate.part25", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part22",
+                    "estimate.part26",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i * tile.h"
-                        " * next_power_of_2(E))))"
+                        "max(min(min(estimate.part10 if estimate.part22 < 16 else estimate.part22, 16, 8)"
+                        " if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part10 if estimate.part23 < 16 else estimate.part23, 16, 8)"
+                        " if stride3.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part10 if estimate.part24 < 16 else estimate.part24, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part10 if estimate.part25 < 16 else estimate.part25, 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
-                        " estimate.part21 * estimate.part22"
-                    ),
-                ),
-                ("estimate.part24", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride2.o, stride1.o, I)"),
-                ("estimate.part26", "gcd(16, stride4.o, stride3.o, stride1.o, G * R)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
                 (
                     "estimate.part28",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part24 < 16 else estimate.part24, 16, 8)"
-                        " if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 8)"
-                        " if stride3.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
-                    ),
-                ),
-                ("estimate.part29", "gcd(16, stride2.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, B)"),
-                (
-                    "estimate.part30",
                     "gcd(16, stride3.dlse if given.dlse else 0, stride1.dlse if given.dlse else 0, G * R)",
                 ),
-                ("estimate.part31", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
+                ("estimate.part29", "gcd(16, stride3.dlse if given.dlse else 0, stride2.dlse if given.dlse else 0, I)"),
                 (
-                    "estimate.part32",
+                    "estimate.part30",
                     (
-                        "max(min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride3.dlse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4)"
+                        "max(min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride3.dlse == 1"
+                        " else 1, tile.b), min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4)"
                         " if stride2.dlse == 1 else 1, tile.h),"
-                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dlse == 1"
+                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dlse == 1"
                         " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part33", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
+                ("estimate.part31", "float(estimate.part18 * estimate.part19 * estimate.part20)"),
                 (
-                    "estimate.part34",
+                    "estimate.part32",
                     (
-                        "16.0 + (0.0 + (0.5 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + (0.5 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + ((1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part33 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part20 * estimate.part21 * estimate.part22))) + 1.0"
+                        "16.0 + (0.0 + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) + (0.5 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part21) + ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part31 if given.dlse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part21, estimate.part18 * estimate.part19 * estimate.part20))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part35",
-                    "min(min(estimate.part34, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part33",
+                    "min(min(estimate.part32, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part36",
+                    "estimate.part34",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
@@ -1618,68 +971,66 @@ DESCRIPTION = runtime.Description(
                         " if stride2.delta == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34 - estimate.part35) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part32 - estimate.part33) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part37", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part36 / rate.clock"),
-                ("estimate.part38", "fitted.nest_peeled * float(estimate.part23) if estimate.part10 > 1 else 0.0"),
-                ("estimate.part39", "cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part40", "gcd(16, stride3.delta, stride2.delta, G * R)"),
+                ("estimate.part35", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part34 / rate.clock"),
+                ("estimate.part36", "cdiv(tile.h * tile.i * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part37", "gcd(16, stride3.delta, stride2.delta, G * R)"),
                 (
-                    "estimate.part41",
+                    "estimate.part38",
                     (
                         "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
                         " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
                         " min(min(1 if gcd(16, stride3.delta, stride1.delta, I) < 16"
                         " else gcd(16, stride3.delta, stride1.delta, I), 16, 4) if stride2.delta == 1 else 1, tile.i),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
                 (
-                    "estimate.part43",
+                    "estimate.part40",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(9 + estimate.part20 * estimate.part21 * estimate.part22 *"
-                        " (5 + (1 if given.dlse else 0)) + estimate.part23 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) +"
-                        " estimate.part38) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28))"
-                        " + estimate.part38 + (0.0 if min(estimate.part28,"
-                        " cdiv(next_power_of_2(E) * tile.h * tile.i * tile.b, config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0"
+                        " (fitted.nest_issue * float(9 + estimate.part18 * estimate.part19 * estimate.part20 *"
+                        " (5 + (1 if given.dlse else 0)) + estimate.part21 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21, estimate.part14)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, cdiv(next_power_of_2(E) * tile.h * tile.i * tile.b,"
+                        " config.warps * gpu.warp_size)) == estimate.part16"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19 * estimate.part20,"
+                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part36) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0"
                         " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part21 * estimate.part22, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, estimate.part39) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part33)) / 1.0) +"
-                        " (0.0 + estimate.part33 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
+                        " float(cdiv(estimate.part18 * estimate.part19 * estimate.part20, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, estimate.part36) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
+                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part41",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part42",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 + estimate.part6 + (estimate.part7 if given.dlse else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1694,7 +1045,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -1743,150 +1093,34 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "next_power_of_2(E)",
                         (
-                            "1 if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
                             " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
                             " else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)), E)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) -"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E))"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
                         "given.dlse",
-                        (
-                            "(8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride4.do, stride3.do, stride2.do) < 8"
-                            " and next_power_of_2(E) >= 512 and E + 8 - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % 8 == stride4.do % 8 and stride3.o >= 0"
-                            " and stride3.o % 8 == stride3.do % 8 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

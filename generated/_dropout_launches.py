@@ -47,7 +47,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(32, max(launch.elements // 256, min(launch.elements // 64, 4)))",
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
                 runtime.Knob(
                     "cache",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention",
-    digest="1d4009dc914f",
+    digest="8a968067a46c",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "D", "J", "E"),
         tensors=(
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="bca1e6247ef3",
+            digest="f25e9bcc473d",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -1370,7 +1370,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="7d18d2ca8368",
+            digest="dccd8912033c",
             applies=(
                 "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -2309,7 +2309,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="24f6710f3c03",
+            digest="255844211d8b",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -4138,7 +4138,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="cfff5ce79e71",
+            digest="6099fe0efed6",
             applies=(
                 "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -155,7 +155,22 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "'pointers' if config.variant_1 == 'chunked' else 'pointers'"
+                        " if config.variant_1 == 'chunked_staged' else 'tma' if gpu.capability == 90"
+                        " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(D), 16) >= 64"
+                        " and N > 0 and G > 0 and D > 0 and aligned.k and stride1.k == 1"
+                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+                        " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1"
+                        " else 'pointers'"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "warps_1",
                     (2, 4, 8, 16),
@@ -268,7 +283,25 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
-                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
+                runtime.Knob(
+                    "loads_2",
+                    ("pointers", "tma"),
+                    (
+                        "'pointers' if config.variant_2 == 'chunked' else 'pointers'"
+                        " if config.variant_2 == 'chunked_staged' else 'tma' if gpu.capability == 90"
+                        " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(D), 16) >= 64"
+                        " and N > 0 and G > 0 and D > 0 and aligned.k and stride1.k == 1"
+                        " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                        " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                        " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t"
+                        " * max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1 else 'pointers'"
+                    ),
+                    group="_2",
+                ),
                 runtime.Knob(
                     "warps_2",
                     (2, 4, 8, 16),
@@ -308,7 +341,40 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob("stages", (1, 2, 3), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                        " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64"
+                        " and D % 8 == 0 and N > 0 and G * R > 0 and E > 0 and G > 0 and D > 0 and aligned.t2"
+                        " and stride1.t2 == 1 and describable(256, stride3.t2, bytes.t2)"
+                        " and stride2.t2 * bytes.t2 % 16 == 0"
+                        " and (span.t2 + 256 * stride3.t2) * bytes.t2 < 17179869184"
+                        " and (span.t2 * bytes.t2 >= 262144 or gpu.capability <= 90) and aligned.do"
+                        " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                        " and stride2.do * bytes.do % 16 == 0"
+                        " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                        " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.dchange"
+                        " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                        " and stride2.dchange * bytes.dchange % 16 == 0"
+                        " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                        " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90) and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                        " and (gpu.shared_bytes - 32768 -"
+                        " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) + tile.t *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                        " bytes_of(T_OR_F32))) // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32), 1) >= 1 else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "variant_3",
                     ("tokens_row", "tokens", "row", "looped"),
@@ -986,11 +1052,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_chunks_latency", "2.0"),
-                ("fitted.scan_inline_latency", "3.0"),
-                ("fitted.scan_chunks_issue", "1.2"),
-                ("fitted.scan_inline_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_chunks_latency", "1.53"),
+                ("fitted.scan_inline_latency", "12.7"),
+                ("fitted.scan_chunks_issue", "1.51"),
+                ("fitted.scan_inline_issue", "1.02"),
                 ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_staged_1", "min(B * G * R * estimate.part1_chunked_staged_1, N * G * R)"),
@@ -1105,8 +1171,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part24_chunked_staged_1 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
-                ("fitted.scan_factors_latency", "2.0"),
-                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_factors_issue", "0.473"),
                 ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_1", "min(B * G * R * estimate.part1_chunked_hopper_1, N * G * R)"),
@@ -1258,10 +1324,10 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part32_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
-                ("fitted.scan_fetched_factors_latency", "1.5"),
-                ("fitted.scan_hopper_latency", "1.1"),
-                ("fitted.scan_fetched_factors_issue", "1.5"),
-                ("fitted.scan_hopper_issue", "0.8"),
+                ("fitted.scan_fetched_factors_latency", "1.2"),
+                ("fitted.scan_hopper_latency", "1.64"),
+                ("fitted.scan_fetched_factors_issue", "0.35"),
+                ("fitted.scan_hopper_issue", "0.747"),
                 ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_2", "B * G * R * E"),
                 ("estimate.part2_chunked_2", "B * G * R * D"),
@@ -1718,9 +1784,9 @@ DESCRIPTION = runtime.Description(
                         " float(8 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_rows_latency", "3.41"),
                 ("fitted.scan_fetched_rows_latency", "2.0"),
-                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_rows_issue", "12.8"),
                 ("fitted.scan_fetched_rows_issue", "1.5"),
                 ("launch.elements_tokens_row_3", "tile.t_3 * tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)"),
                 ("estimate.part0_tokens_row_3", "float(min(1, B + 1) * 4)"),
@@ -6051,9 +6117,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0_stepwise_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_stepwise_1", "B * G * R * E"),
                 ("estimate.part2_stepwise_1", "B * G * R * D"),
@@ -6179,7 +6245,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.scan_replay_latency", "3.0"),
-                ("fitted.scan_replay_issue", "6.0"),
+                ("fitted.scan_replay_issue", "15.0"),
                 (
                     "launch.elements_tokens_row_flat_2",
                     "max(tile.t_h_2, tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D))",
@@ -9148,9 +9214,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "B * G * R * D"),

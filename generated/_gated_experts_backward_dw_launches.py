@@ -448,22 +448,24 @@ DESCRIPTION = runtime.Description(
                         " + (0.0 + float(tile.n * tile.p) *"
                         " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + float(6 + (21 if act == 'silu' else 0) +"
-                        " (42 if act != 'silu' and act == 'gelu' else 0) +"
+                        " else fitted.gemm_staging) + 0.0 +"
+                        " float(6 + (21 if act == 'silu' else 0) + (42 if act != 'silu' and act == 'gelu' else 0) +"
                         " (35 if act != 'silu' and act != 'gelu' else 0) + (5 if act != 'silu' else 0))) +"
-                        " float(tile.k * tile.p) * ((fitted.gemm_split_f32"
+                        " float(tile.k * tile.p) * (((fitted.gemm_split_f32"
                         " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
                         " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
-                        " if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.n * tile.p) *"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) + float(tile.n * tile.p) *"
                         " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging) + float(5 + (17 if act == 'silu' else 0) +"
-                        " (2 if act != 'silu' else 0) + (28 if act != 'silu' and act == 'gelu' else 0) +"
+                        " else fitted.gemm_staging) + 0.0 +"
+                        " float(5 + (17 if act == 'silu' else 0) + (2 if act != 'silu' else 0) +"
+                        " (28 if act != 'silu' and act == 'gelu' else 0) +"
                         " (27 if act != 'silu' and act != 'gelu' else 0))) + float(tile.k * tile.p) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.n * tile.k) *"
-                        " (float((launch.accumulators - 2) * tile.p) / 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
+                        " float(tile.n * tile.k) * (float((launch.accumulators - 2) * tile.p) / 128.0)) + 0.0) /"
+                        " rate.lanes"
                     ),
                 ),
                 (
@@ -1702,18 +1704,20 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p) *"
                         " fitted.gemm_address + float(tile.n * tile.p) * fitted.gemm_address + float(tile.k * tile.p)"
                         " * fitted.gemm_address + (0.0 + float(tile.n * tile.p) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.p) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.p) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) + float(tile.n * tile.p) *"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.n * tile.p) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.p) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.n) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.n * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.p) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.n) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.n * tile.k) *"
                         " (float((launch.accumulators - 2) * tile.p) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -2484,11 +2488,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * (bytes_of(T) + bytes_of(T)) <="
-                        " hopper.room - 4 * launch.stage_bytes else 2"
-                        " if 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
-                        " (bytes_of(T) + bytes_of(T)) <= hopper.room - 4 * launch.stage_bytes"
-                        " else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
+                        " (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5)"
+                        " else 2 if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + bytes_of(T))) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3154,25 +3162,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -3187,7 +3195,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.n) == 64"
                 ),
                 "config.stages > config.unroll",
-                "hopper.registers <= (80 if launch.resident > 1 else 192)",
+                "launch.resident == 1 or hopper.main <= 64",
+                "hopper.registers <= (80 if launch.resident > 1 else 176)",
+                (
+                    "2 * ((tile.k if launch.swap else tile.n) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                    " (tile.n if launch.swap else tile.k) // 2 <= 128"
+                ),
                 "tile.p * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -3234,7 +3247,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.p == 1 or split.p <= launch.steps // 2 and split.p * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or stride2.x == 1"

@@ -487,12 +487,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(2, N * operands.stride2.w, bytes.w)"
                         " and describable(N, operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.p * tile.k) *"
-                        " ((fitted.gemm_split_f32 if (2 * tile.n if launch.swap else tile.p) >= 64"
+                        " (((fitted.gemm_split_f32 if (2 * tile.n if launch.swap else tile.p) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(2 * tile.n * tile.k)"
-                        " * ((fitted.gemm_split_f32 if (2 * tile.n if launch.swap else tile.p) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.p * tile.n) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(2 * tile.n * tile.k) * (((fitted.gemm_split_f32"
+                        " if (2 * tile.n if launch.swap else tile.p) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.p * tile.n) *"
                         " (float((launch.accumulators - 2) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -547,7 +548,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_sector_cycles", "0.575"),
                 ("fitted.gemm_load", "0.337"),
                 ("fitted.gemm_zero_fill", "1.57"),
-                ("fitted.gemm_gathered_address", "1.2"),
+                ("fitted.gemm_gathered_address", "1.0"),
                 ("fitted.gemm_address", "0.188"),
                 ("fitted.gemm_split_f32", "6.14"),
                 ("fitted.gemm_split_f32_by_warps", "43.9"),
@@ -996,11 +997,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * (bytes_of(T) + 4 + 4) <="
-                        " hopper.room - 4 * launch.stage_bytes else 2"
-                        " if 128 * (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) *"
-                        " (bytes_of(T) + 4 + 4) <= hopper.room - 4 * launch.stage_bytes"
-                        " else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) *"
+                        " (bytes_of(T) + 4 + 4)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + 4 + 4)) // launch.stage_bytes, 5)"
+                        " else 2 if (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * (bytes_of(T) + 4 + 4)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * (bytes_of(T) + 4 + 4)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1294,25 +1299,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -1327,7 +1332,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.n if launch.swap else tile.p) == 64"
                 ),
                 "config.stages > config.unroll",
-                "hopper.registers <= (80 if launch.resident > 1 else 192)",
+                "launch.resident == 1 or hopper.main <= 64",
+                "hopper.registers <= (80 if launch.resident > 1 else 176)",
+                (
+                    "2 * ((tile.n if launch.swap else tile.p) // ((1 if config.pingpong == 'yes' else 2) * 64)) *"
+                    " (tile.p if launch.swap else tile.n) // 2 <= 128"
+                ),
                 "tile.k * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -1357,7 +1367,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and stride2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"

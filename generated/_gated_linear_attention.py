@@ -472,110 +472,6 @@ def gated_linear_attention_chunked_staged(
     tl.store(last_ptrs, s, e_mask & d_mask)
 
 
-@gluon.jit(do_not_specialize=["B", "N"])
-def gated_linear_attention_chunked_hopper_factors(
-    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_key_ptr, chunk_scores_ptr,
-    q_stride_0, q_stride_1, q_stride_2,
-    k_stride_0, k_stride_1, k_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    cu_stride_0,
-    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
-    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
-    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
-    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
-    h_tiles, tile_t, D, B, N,
-    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
-    BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr, PRECISION: tl.constexpr,
-    k_desc, q_desc, g_desc,
-):
-    """Works out each chunk's factors, which need neither the state nor the values."""
-    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
-    pid = tl.program_id(0).to(INT)
-    slot = pid // h_tiles
-    h = pid % h_tiles
-    kl.pdl_wait(OVERLAP)
-    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    if chunk * BLOCK_T >= cu_next - cu:
-        return
-    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
-    t_mask = steps < cu_next - cu
-    keys = hopper.make_ring(
-        (
-            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2),
-            hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)
-        ),
-        True, 1
-    )
-    hopper.synchronise()
-    first = cu + chunk * BLOCK_T
-    end = tl.minimum(first + BLOCK_T, cu_next)
-    for slot in tl.static_range(SLOTS):
-        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        hopper.tma_load(keys, slot, (k_desc, q_desc, g_desc), (k_at_2, q_at_2, g_at_2))
-    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
-    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
-        block = first_2 // BLOCK_D_2
-        hopper.wait_full(keys, block, True)
-        keys_slot = hopper.tiles(keys, block)
-        chunk_vectors_first = (
-            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
-            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
-        )
-        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
-        d_mask = d < D
-        g = keys_slot[2].load(LAYOUT)
-
-        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
-        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
-        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
-        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
-        chunk_query_first = (
-            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
-            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
-        )
-        q = keys_slot[1].load(LAYOUT)
-        size = kl.mild_block(logs, T)
-        ones = kl.triangle(logs, 0, False, tl.float16)
-        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
-        query = (q * from_start).to(T)
-        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
-        chunk_key_first = (
-            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
-            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
-        )
-        k = keys_slot[0].load(LAYOUT)
-        key = (k * to_end).to(T)
-        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
-        scores += kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
-        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
-            hopper.synchronise()
-            hopper.release(keys, block)
-            k_at = kl.clipped_rows(
-                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            q_at = kl.clipped_rows(
-                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            g_at = kl.clipped_rows(
-                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            hopper.tma_load(keys, block + SLOTS, (k_desc, q_desc, g_desc), (k_at, q_at, g_at))
-    chunk_scores_first = (
-        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
-        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
-    )
-    scores = kl.only_seen(scores, 0, False).to(T)
-    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
-    hopper.close_ring(keys)
-
-
 @gluon.jit(do_not_specialize=["N", "H"])
 def gated_linear_attention_chunked_hopper_chunks(
     v_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_key_ptr,
@@ -1115,4 +1011,4 @@ def gated_linear_attention_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention, DESCRIPTION, digest="629f6043cc24")
+KERNEL = runtime.Kernel(gated_linear_attention, DESCRIPTION, digest="a1905d9a7e50")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention_backward",
-    digest="7b7d4221f7da",
+    digest="2a80bc0edf96",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -52,7 +52,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_chunks",
-            digest="74cce53cc0b2",
+            digest="adec2cfeed4d",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256"
                 " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
@@ -135,7 +135,6 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
                 runtime.Knob(
                     "warps_1",
                     (2, 4, 8, 16),
@@ -143,7 +142,7 @@ DESCRIPTION = runtime.Description(
                         "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
                         " if config.variant_1 == 'chunked'"
                         " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
-                        " if config.variant_1 == 'chunked_staged' else 4"
+                        " if config.variant_1 == 'chunked_staged' else 2"
                     ),
                     group="_1",
                 ),
@@ -233,7 +232,6 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
-                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
                 runtime.Knob(
                     "warps_2",
                     (2, 4, 8, 16),
@@ -241,7 +239,7 @@ DESCRIPTION = runtime.Description(
                         "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
                         " if config.variant_2 == 'chunked'"
                         " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
-                        " if config.variant_2 == 'chunked_staged' else 4"
+                        " if config.variant_2 == 'chunked_staged' else 2"
                     ),
                     group="_2",
                 ),
@@ -270,7 +268,38 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob("stages", (1, 2, 3), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                        " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64"
+                        " and D % 8 == 0 and N > 0 and H > 0 and E > 0 and D > 0 and aligned.v and stride1.v == 1"
+                        " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                        " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                        " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do"
+                        " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                        " and stride2.do * bytes.do % 16 == 0"
+                        " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                        " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.g"
+                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                        " and (gpu.shared_bytes - 32768 -"
+                        " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                        " bytes_of(T))) // max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1) >= 1 else 'pointers'"
+                    ),
+                ),
             ),
             estimate=(
                 "(0.0 + (fitted.nest_launch / rate.clock +"
@@ -335,45 +364,41 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
                 " if config.variant_1 == 'chunked_staged'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
-                " estimate.part9_chunked_hopper_1 *"
-                " (estimate.part13_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part9_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part12_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part15_chunked_hopper_1), 32.0), 1.0), 1.0) *"
-                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part14_chunked_hopper_1 +"
-                " estimate.part13_chunked_hopper_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_1 != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
-                " estimate.part9_chunked_hopper_1 *"
-                " (estimate.part17_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part9_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part16_chunked_hopper_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_fetched_factors_latency +"
-                " estimate.part14_chunked_hopper_1 + estimate.part17_chunked_hopper_1 *"
-                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_1 == 'tma' else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
+                " estimate.part0_chunked_hopper_1 + 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) *"
+                " estimate.part2_chunked_hopper_1 + estimate.part4_chunked_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part5_chunked_hopper_1 + estimate.part5_chunked_hopper_1 +"
+                " (estimate.part6_chunked_hopper_1 if abs(estimate.part6_chunked_hopper_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_hopper_1)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part4_chunked_hopper_1)) / rate.l2, estimate.part7_chunked_hopper_1 *"
+                " (estimate.part9_chunked_hopper_1 + estimate.part10_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part7_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part8_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part11_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part10_chunked_hopper_1 +"
+                " estimate.part9_chunked_hopper_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
-                " estimate.part19_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
-                " estimate.part20_chunked_hopper_1 + estimate.part21_chunked_hopper_1 +"
+                " estimate.part13_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                " estimate.part14_chunked_hopper_1 + estimate.part15_chunked_hopper_1 +"
                 " estimate.part4_chunked_hopper_1) / rate.memory,"
-                " (0.0 + estimate.part22_chunked_hopper_1 + float(estimate.part19_chunked_hopper_1) *"
-                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_hopper_1 +"
-                " float(estimate.part20_chunked_hopper_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " float(estimate.part21_chunked_hopper_1) *"
+                " (0.0 + estimate.part16_chunked_hopper_1 + float(estimate.part13_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part16_chunked_hopper_1 +"
+                " float(estimate.part14_chunked_hopper_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(estimate.part15_chunked_hopper_1) *"
                 " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
                 " float(estimate.part4_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
-                " float(estimate.part23_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (estimate.part25_chunked_hopper_1 + estimate.part26_chunked_hopper_1) / rate.clock,"
-                " max(float(estimate.part23_chunked_hopper_1) /"
-                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part15_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " float(estimate.part17_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part19_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part17_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part18_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part11_chunked_hopper_1), 1.0), 1.0), 1.0 +"
                 " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (150.0 * fitted.scan_hopper_latency + estimate.part26_chunked_hopper_1 +"
-                " estimate.part25_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " (150.0 * fitted.scan_hopper_latency + estimate.part20_chunked_hopper_1 +"
+                " estimate.part19_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
                 " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
                 " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 +"
@@ -441,48 +466,44 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
                 " if config.variant_2 == 'chunked_staged'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
-                " estimate.part11_chunked_hopper_2 *"
-                " (estimate.part15_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part11_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part14_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 32.0), 1.0), 1.0) *"
-                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part17_chunked_hopper_2 +"
-                " estimate.part15_chunked_hopper_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_2 != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
-                " estimate.part11_chunked_hopper_2 *"
-                " (estimate.part20_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part11_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part19_chunked_hopper_2, 255.0) *"
-                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (1550.0 * fitted.scan_fetched_factors_latency +"
-                " estimate.part17_chunked_hopper_2 + estimate.part20_chunked_hopper_2 *"
-                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_2 == 'tma' else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
+                " estimate.part0_chunked_hopper_2 + bytes_of(T) * estimate.part2_chunked_hopper_2 + 4 *"
+                " estimate.part2_chunked_hopper_2 + bytes_of(T) * estimate.part2_chunked_hopper_2 +"
+                " estimate.part5_chunked_hopper_2) / rate.memory,"
+                " (0.0 + estimate.part6_chunked_hopper_2 + estimate.part6_chunked_hopper_2 +"
+                " estimate.part7_chunked_hopper_2 +"
+                " (estimate.part8_chunked_hopper_2 if abs(estimate.part8_chunked_hopper_2) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_hopper_2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part7_chunked_hopper_2 +"
+                " float(estimate.part5_chunked_hopper_2)) / rate.l2, estimate.part9_chunked_hopper_2 *"
+                " (estimate.part11_chunked_hopper_2 + estimate.part13_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part9_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part10_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part14_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part13_chunked_hopper_2 +"
+                " estimate.part11_chunked_hopper_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
-                " (estimate.part22_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
-                " estimate.part23_chunked_hopper_2 + (estimate.part23_chunked_hopper_2 if want_dv else 0) +"
-                " estimate.part24_chunked_hopper_2 + estimate.part25_chunked_hopper_2 +"
+                " (estimate.part16_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " estimate.part17_chunked_hopper_2 + (estimate.part17_chunked_hopper_2 if want_dv else 0) +"
+                " estimate.part18_chunked_hopper_2 + estimate.part19_chunked_hopper_2 +"
                 " estimate.part5_chunked_hopper_2) / rate.memory,"
-                " (0.0 + estimate.part26_chunked_hopper_2 +"
-                " float(estimate.part22_chunked_hopper_2 if given.dlast else 0) * estimate.part27_chunked_hopper_2 +"
-                " estimate.part26_chunked_hopper_2 + float(estimate.part23_chunked_hopper_2) *"
-                " estimate.part28_chunked_hopper_2 + float(estimate.part23_chunked_hopper_2 if want_dv else 0) *"
-                " estimate.part28_chunked_hopper_2 + float(estimate.part24_chunked_hopper_2) *"
-                " estimate.part27_chunked_hopper_2 + float(estimate.part25_chunked_hopper_2) *"
+                " (0.0 + estimate.part20_chunked_hopper_2 +"
+                " float(estimate.part16_chunked_hopper_2 if given.dlast else 0) * estimate.part21_chunked_hopper_2 +"
+                " estimate.part20_chunked_hopper_2 + float(estimate.part17_chunked_hopper_2) *"
+                " estimate.part22_chunked_hopper_2 + float(estimate.part17_chunked_hopper_2 if want_dv else 0) *"
+                " estimate.part22_chunked_hopper_2 + float(estimate.part18_chunked_hopper_2) *"
+                " estimate.part21_chunked_hopper_2 + float(estimate.part19_chunked_hopper_2) *"
                 " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
                 " float(estimate.part5_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
-                " float(estimate.part29_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (estimate.part31_chunked_hopper_2 + estimate.part32_chunked_hopper_2) / rate.clock,"
-                " max(float(estimate.part29_chunked_hopper_2) /"
-                " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " float(estimate.part23_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (estimate.part25_chunked_hopper_2 + estimate.part26_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part23_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part14_chunked_hopper_2), 1.0), 1.0), 1.0 +"
                 " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (450.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_2 +"
-                " estimate.part31_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " (450.0 * fitted.scan_hopper_latency + estimate.part26_chunked_hopper_2 +"
+                " estimate.part25_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
                 " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(estimate.part9, estimate.part17, estimate.part18 * (estimate.part21 + estimate.part22) /"
                 " rate.clock, max(estimate.part18 /"
@@ -559,11 +580,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_chunks_latency", "2.0"),
-                ("fitted.scan_inline_latency", "3.0"),
-                ("fitted.scan_chunks_issue", "1.2"),
-                ("fitted.scan_inline_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_chunks_latency", "1.53"),
+                ("fitted.scan_inline_latency", "12.7"),
+                ("fitted.scan_chunks_issue", "1.51"),
+                ("fitted.scan_inline_issue", "1.02"),
                 ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_staged_1", "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)"),
@@ -650,8 +671,8 @@ DESCRIPTION = runtime.Description(
                         " rate.mma"
                     ),
                 ),
-                ("fitted.scan_factors_latency", "2.0"),
-                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_factors_issue", "0.473"),
                 ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_1", "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)"),
@@ -664,113 +685,76 @@ DESCRIPTION = runtime.Description(
                         " estimate.part3_chunked_hopper_1 * H * tile.t * max(next_power_of_2(D), 16)"
                     ),
                 ),
+                ("estimate.part5_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
                 (
-                    "estimate.part5_chunked_hopper_1",
-                    (
-                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
-                        " 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
-                        " estimate.part4_chunked_hopper_1) / rate.memory"
-                    ),
-                ),
-                ("estimate.part6_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part7_chunked_hopper_1",
+                    "estimate.part6_chunked_hopper_1",
                     (
                         "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) *"
                         " float(D))"
                     ),
                 ),
                 (
+                    "estimate.part7_chunked_hopper_1",
+                    "float(cdiv(tiles(estimate.part3_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                (
                     "estimate.part8_chunked_hopper_1",
                     (
-                        "(0.0 + estimate.part6_chunked_hopper_1 + estimate.part6_chunked_hopper_1 +"
-                        " (estimate.part7_chunked_hopper_1"
-                        " if abs(estimate.part7_chunked_hopper_1) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2_chunked_hopper_1)) *"
-                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(estimate.part4_chunked_hopper_1)) / rate.l2"
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
                     ),
                 ),
                 (
                     "estimate.part9_chunked_hopper_1",
-                    "float(cdiv(tiles(estimate.part3_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
-                ),
-                ("estimate.part10_chunked_hopper_1", "float(tile.t * max(next_power_of_2(D), 16) * 12)"),
-                (
-                    "estimate.part11_chunked_hopper_1",
-                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                    (
+                        "(float(tile.t * max(next_power_of_2(D), 16) * 12) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part8_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
                 ),
                 (
-                    "estimate.part12_chunked_hopper_1",
-                    "32.0 + estimate.part11_chunked_hopper_1 / float(4 * gpu.warp_size)",
+                    "estimate.part10_chunked_hopper_1",
+                    "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
                 ),
+                ("estimate.part11_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part12_chunked_hopper_1", "B * H * E * D"),
                 (
                     "estimate.part13_chunked_hopper_1",
-                    (
-                        "(estimate.part10_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part12_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
+                    "4 * min(estimate.part12_chunked_hopper_1, B * H * D * E) if given.first else 0",
                 ),
                 (
                     "estimate.part14_chunked_hopper_1",
-                    "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
-                ),
-                ("estimate.part15_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part16_chunked_hopper_1",
-                    "32.0 + estimate.part11_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part17_chunked_hopper_1",
-                    (
-                        "(estimate.part10_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part16_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                ("estimate.part18_chunked_hopper_1", "B * H * E * D"),
-                (
-                    "estimate.part19_chunked_hopper_1",
-                    "4 * min(estimate.part18_chunked_hopper_1, B * H * D * E) if given.first else 0",
-                ),
-                (
-                    "estimate.part20_chunked_hopper_1",
                     "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)",
                 ),
                 (
-                    "estimate.part21_chunked_hopper_1",
+                    "estimate.part15_chunked_hopper_1",
                     (
-                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_hopper_1 *"
+                        "bytes_of(T_OR_F32) * min(estimate.part12_chunked_hopper_1 *"
                         " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part3_chunked_hopper_1 * H * E * D)"
                     ),
                 ),
                 (
-                    "estimate.part22_chunked_hopper_1",
+                    "estimate.part16_chunked_hopper_1",
                     "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
                 ),
-                ("estimate.part23_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
-                ("estimate.part24_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part17_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part18_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part25_chunked_hopper_1",
+                    "estimate.part19_chunked_hopper_1",
                     (
                         "(float(tile.t * tile.e_1 * 3 + 3 * max(next_power_of_2(D), 16) * tile.e_1) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part24_chunked_hopper_1 - 255.0, 0.0) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part18_chunked_hopper_1 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part26_chunked_hopper_1",
+                    "estimate.part20_chunked_hopper_1",
                     (
                         "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16)) /"
                         " rate.mma"
                     ),
                 ),
-                ("fitted.scan_fetched_factors_latency", "1.5"),
-                ("fitted.scan_hopper_latency", "1.1"),
-                ("fitted.scan_fetched_factors_issue", "1.5"),
-                ("fitted.scan_hopper_issue", "0.8"),
+                ("fitted.scan_hopper_latency", "1.64"),
+                ("fitted.scan_hopper_issue", "0.747"),
                 ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_2", "B * H * E * D"),
                 ("estimate.part2_chunked_2", "4 * min(estimate.part1_chunked_2, B * H * D * E)"),
@@ -948,123 +932,86 @@ DESCRIPTION = runtime.Description(
                         " estimate.part3_chunked_hopper_2 * H * tile.t * tile.t"
                     ),
                 ),
+                ("estimate.part6_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
                 (
-                    "estimate.part6_chunked_hopper_2",
-                    (
-                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
-                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + 4 * estimate.part2_chunked_hopper_2 +"
-                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + estimate.part5_chunked_hopper_2) /"
-                        " rate.memory"
-                    ),
-                ),
-                ("estimate.part7_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part8_chunked_hopper_2",
+                    "estimate.part7_chunked_hopper_2",
                     (
                         "float(bytes_of(T) * estimate.part2_chunked_hopper_2) *"
                         " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part9_chunked_hopper_2",
+                    "estimate.part8_chunked_hopper_2",
                     (
                         "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) *"
                         " float(D))"
                     ),
                 ),
                 (
+                    "estimate.part9_chunked_hopper_2",
+                    "float(cdiv(tiles(estimate.part3_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                (
                     "estimate.part10_chunked_hopper_2",
                     (
-                        "(0.0 + estimate.part7_chunked_hopper_2 + estimate.part7_chunked_hopper_2 +"
-                        " estimate.part8_chunked_hopper_2 +"
-                        " (estimate.part9_chunked_hopper_2"
-                        " if abs(estimate.part9_chunked_hopper_2) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2_chunked_hopper_2)) *"
-                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part8_chunked_hopper_2 +"
-                        " float(estimate.part5_chunked_hopper_2)) / rate.l2"
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
                     ),
                 ),
                 (
                     "estimate.part11_chunked_hopper_2",
-                    "float(cdiv(tiles(estimate.part3_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
-                ),
-                (
-                    "estimate.part12_chunked_hopper_2",
-                    "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51)",
-                ),
-                (
-                    "estimate.part13_chunked_hopper_2",
-                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
-                ),
-                (
-                    "estimate.part14_chunked_hopper_2",
-                    "32.0 + estimate.part13_chunked_hopper_2 / float(4 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part15_chunked_hopper_2",
                     (
-                        "(estimate.part12_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part14_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51) *"
+                        " fitted.scan_factors_issue + 4.0 * max(estimate.part10_chunked_hopper_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part16_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part12_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
-                    "estimate.part17_chunked_hopper_2",
+                    "estimate.part13_chunked_hopper_2",
                     (
-                        "float(estimate.part16_chunked_hopper_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t *"
+                        "float(estimate.part12_chunked_hopper_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t *"
                         " tile.t * max(next_power_of_2(D), 16)) / rate.mma"
                     ),
                 ),
-                ("estimate.part18_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part14_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part15_chunked_hopper_2", "B * H * E * D"),
+                ("estimate.part16_chunked_hopper_2", "4 * min(estimate.part15_chunked_hopper_2, B * H * D * E)"),
                 (
-                    "estimate.part19_chunked_hopper_2",
-                    "32.0 + estimate.part13_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part20_chunked_hopper_2",
-                    (
-                        "(estimate.part12_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part19_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                ("estimate.part21_chunked_hopper_2", "B * H * E * D"),
-                ("estimate.part22_chunked_hopper_2", "4 * min(estimate.part21_chunked_hopper_2, B * H * D * E)"),
-                (
-                    "estimate.part23_chunked_hopper_2",
+                    "estimate.part17_chunked_hopper_2",
                     "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)",
                 ),
                 (
-                    "estimate.part24_chunked_hopper_2",
-                    "estimate.part22_chunked_hopper_2 if given.first and want_dfirst else 0",
+                    "estimate.part18_chunked_hopper_2",
+                    "estimate.part16_chunked_hopper_2 if given.first and want_dfirst else 0",
                 ),
                 (
-                    "estimate.part25_chunked_hopper_2",
+                    "estimate.part19_chunked_hopper_2",
                     (
-                        "bytes_of(T_OR_F32) * min(estimate.part21_chunked_hopper_2 *"
+                        "bytes_of(T_OR_F32) * min(estimate.part15_chunked_hopper_2 *"
                         " cdiv(estimate.part1_chunked_hopper_2, tile.t), estimate.part3_chunked_hopper_2 * H * E * D)"
                     ),
                 ),
                 (
-                    "estimate.part26_chunked_hopper_2",
+                    "estimate.part20_chunked_hopper_2",
                     "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
                 ),
-                ("estimate.part27_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
-                ("estimate.part28_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
-                ("estimate.part29_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
-                ("estimate.part30_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part21_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part22_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part23_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part24_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part31_chunked_hopper_2",
+                    "estimate.part25_chunked_hopper_2",
                     (
                         "(float(tile.t * tile.e_2 * 5 + 3 * max(next_power_of_2(D), 16) * tile.e_2) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part30_chunked_hopper_2 - 255.0, 0.0) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part24_chunked_hopper_2 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part32_chunked_hopper_2",
+                    "estimate.part26_chunked_hopper_2",
                     (
-                        "float(estimate.part16_chunked_hopper_2 * tile.e_2 *"
+                        "float(estimate.part12_chunked_hopper_2 * tile.e_2 *"
                         " (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
                     ),
                 ),
@@ -1160,9 +1107,9 @@ DESCRIPTION = runtime.Description(
                         " float(8 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_rows_latency", "3.41"),
                 ("fitted.scan_fetched_rows_latency", "2.0"),
-                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_rows_issue", "12.8"),
                 ("fitted.scan_fetched_rows_issue", "1.5"),
                 ("scan.plan", "0"),
                 ("invariance.batch", "N + H + B"),
@@ -1232,23 +1179,7 @@ DESCRIPTION = runtime.Description(
                     " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) <= 1024"
                 ),
                 "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
-                (
-                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
-                    " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
-                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
-                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
-                    " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1"
-                ),
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
-                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
                 "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
                 "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
                 "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
@@ -1277,20 +1208,7 @@ DESCRIPTION = runtime.Description(
                     " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) <= 1024"
                 ),
                 "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
-                    " config.warps_1 * 4, 1) >= 1"
-                ),
                 "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
-                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
             ),
             sensible=(
                 "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
@@ -1309,7 +1227,6 @@ DESCRIPTION = runtime.Description(
                     " (max(next_power_of_2(D), 16) * 2 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
                     " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
                 ),
-                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
                 "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_2 != 'chunked_staged'"
@@ -1325,9 +1242,9 @@ DESCRIPTION = runtime.Description(
                     " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) *"
                     " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
                 ),
-                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
                 "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 2",
                 "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
                 "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
                 (
@@ -1339,7 +1256,6 @@ DESCRIPTION = runtime.Description(
                     " (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
                     " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
                 ),
-                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_1 != 'chunked_staged'"
@@ -1355,9 +1271,9 @@ DESCRIPTION = runtime.Description(
                     " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <="
                     " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
                 ),
-                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
                 "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 2",
             ),
             scratch=(
                 runtime.Tensor(
@@ -1630,7 +1546,7 @@ DESCRIPTION = runtime.Description(
                     "gated_linear_attention_backward_s_chunked_staged_factors",
                     programs=(
                         "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+                        " and B + 1 > 1 else 0"
                     ),
                     warps="4",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
@@ -1639,58 +1555,6 @@ DESCRIPTION = runtime.Description(
                     values=(
                         "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap_1", "tile.t",
                         "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_s_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "g", "cu", "chunk_vectors_chunked_hopper_1", "chunk_key_chunked_hopper_1"),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "tile.t",
-                        "D",
-                        "B",
-                        "N",
-                        "min(8 * config.warps_1, 64) * 4 // config.warps_1",
-                        "config.warps_1",
-                        "dtype(call.int)",
-                        "config.overlap_1",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8"
-                            " * config.warps_1 * 4, 1), max(next_power_of_2(D), 16) // (8 * config.warps_1))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps_1",
-                        "8 * config.warps_1",
-                        "max(next_power_of_2(D), 16)",
-                        "8 * config.warps_1",
-                        "0",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps_1"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps_1"),
-                            offset="0",
-                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -2013,7 +1877,7 @@ DESCRIPTION = runtime.Description(
                     "gated_linear_attention_backward_ds_chunked_staged_factors",
                     programs=(
                         "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+                        " and B + 1 > 1 else 0"
                     ),
                     warps="4",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -2064,99 +1928,6 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "max(next_power_of_2(D), 16, tile.t)",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_ds_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
-                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(8 * config.warps_2, 64) * 4 // config.warps_2",
-                        "config.warps_2",
-                        "dtype(call.int)",
-                        "config.overlap_2",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8"
-                            " * config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1),"
-                            " max(next_power_of_2(D), 16) // (8 * config.warps_2))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps_2",
-                        "8 * config.warps_2",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "8 * config.warps_2",
-                        "0",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -2633,7 +2404,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="checkpointed_loop",
-            digest="fa63bfa578d7",
+            digest="907202e88b77",
             applies="next_power_of_2(E) <= 32768",
             preferred="True",
             knobs=(
@@ -2755,7 +2526,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_flat", "looped_flat", "tokens", "looped"),
+                    ("tokens_flat", "tokens", "looped"),
                     (
                         "'tokens_flat' if (not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
                         " and (stride2.dv == stride1.dv * E or H == 1))"
@@ -2764,8 +2535,7 @@ DESCRIPTION = runtime.Description(
                         " and (stride2.dv == stride1.dv * E or H == 1))"
                         " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat' if not want_dv"
                         " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                        " and (stride2.dv == stride1.dv * E or H == 1) else 'looped_flat' if not want_dv"
-                        " or stride2.dv == stride1.dv * E or H == 1 else 'tokens'"
+                        " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
                     ),
                     alternatives=(
                         (
@@ -2779,8 +2549,7 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dv == stride1.dv * E or H == 1))"
                             " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat' if not want_dv"
                             " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'looped_flat' if not want_dv"
-                            " or stride2.dv == stride1.dv * E or H == 1 else 'tokens'"
+                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
                         ),
                         (
                             "'tokens' if not ((not want_dv or (stride3.dv == stride1.dv * H * E or N == 1)"
@@ -2793,8 +2562,7 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.dv == stride1.dv * E or H == 1))"
                             " and not divides(fit(64, max(16, 2 * E - 1)), E)) else 'tokens_flat' if not want_dv"
                             " or (stride3.dv == stride1.dv * H * E or N == 1)"
-                            " and (stride2.dv == stride1.dv * E or H == 1) else 'looped_flat' if not want_dv"
-                            " or stride2.dv == stride1.dv * E or H == 1 else 'tokens'"
+                            " and (stride2.dv == stride1.dv * E or H == 1) else 'tokens'"
                         ),
                     ),
                     group="_2",
@@ -2813,49 +2581,23 @@ DESCRIPTION = runtime.Description(
                     ("default", "stream", "bypass"),
                     (
                         "('stream' if 0.0 + float(N * H * E * bytes_of(T)) <= rate.l2_bytes else 'default')"
-                        " if config.variant_2 == 'tokens_flat' else 'default'"
-                        " if config.variant_2 == 'looped_flat'"
+                        " if config.variant_2 == 'tokens_flat'"
                         " else ('stream' if 0.0 + float(min(H * E * N, N * H * E) * bytes_of(T)) <= rate.l2_bytes"
                         " else 'default') if config.variant_2 == 'tokens' else 'default'"
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.h_e_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_flat' else fit(H * E, 2 * gpu.tile)"
-                        " if config.variant_2 == 'looped_flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(H * E, min(2 * gpu.tile, 64) if stride1.readout > 1"
-                            " or 5 * H * E < 4 * fit(H * E, 2 * gpu.tile) * cdiv(H * E, fit(H * E, 2 * gpu.tile))"
-                            " else 2 * gpu.tile) if config.variant_2 == 'looped_flat' else 1"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(H * E, min(2 * gpu.tile, 64 if 8 * H * E >= 448 * cdiv(H * E, 64) else 32"
-                            " if 8 * H * E >= 224 * cdiv(H * E, 32) else 16)"
-                            " if 5 * H * E < 4 * fit(H * E, 2 * gpu.tile) * cdiv(H * E, fit(H * E, 2 * gpu.tile))"
-                            " else 2 * gpu.tile) if config.variant_2 == 'looped_flat' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob("stages_2", (1, 2, 3, 4), "1", group="_2"),
-                runtime.Knob(
                     "tile.e_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                        "1 if config.variant_2 == 'tokens_flat'"
                         " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))))"
                         " if config.variant_2 == 'tokens' else fit(E, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                            "1 if config.variant_2 == 'tokens_flat'"
                             " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64)"
                             " if stride1.readout > 1 or 5 * E < 4 *"
                             " fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
@@ -2866,7 +2608,7 @@ DESCRIPTION = runtime.Description(
                             " or 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                            "1 if config.variant_2 == 'tokens_flat'"
                             " else fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)), 64"
                             " if 8 * E >= 448 * cdiv(E, 64) else 32 if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms)))) *"
@@ -2880,11 +2622,12 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_2",
                 ),
+                runtime.Knob("stages_2", (1, 2, 3, 4), "1", group="_2"),
                 runtime.Knob(
                     "tile.h_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'looped_flat'"
+                        "1 if config.variant_2 == 'tokens_flat'"
                         " else fit(H, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // tile.e_2)"
                         " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.e_2)"
                     ),
@@ -2895,8 +2638,6 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.h_e_2)"
-                        " if config.variant_2 == 'looped_flat'"
                         " else fit(N, min(gpu.tile, max(512, N * H * E // (2 * gpu.sms))) // (tile.h_2 * tile.e_2))"
                         " if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.e_2))"
@@ -2907,18 +2648,13 @@ DESCRIPTION = runtime.Description(
                     "split.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H * E, tile.h_e_2), 1))"
-                        " if config.variant_2 == 'looped_flat' else 1 if config.variant_2 == 'tokens'"
+                        "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, tile.t_2), 4 * gpu.sms //"
                         " max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_flat'"
-                            " else fit(cdiv(N, tile.t_2), 4 *"
-                            " (4 * gpu.sms // max((B + 1) * cdiv(H * E, tile.h_e_2), 1)))"
-                            " if config.variant_2 == 'looped_flat' else 1 if config.variant_2 == 'tokens'"
+                            "1 if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
                             " (4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * (B + 1), 1)))"
                         ),
@@ -2931,10 +2667,6 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16, max(launch.elements_tokens_flat_2 // 512,"
                         " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else (fit(32, launch.elements_looped_flat_2 // 1024)"
-                        " if gpu.tile < launch.elements_looped_flat_2"
-                        " else fit(16, max(launch.elements_looped_flat_2 // 512,"
-                        " min(launch.elements_looped_flat_2 // 128, 4)))) if config.variant_2 == 'looped_flat'"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
                         " if config.variant_2 == 'tokens' else fit(32, launch.elements_looped_2 // 1024)"
                         " if gpu.tile < launch.elements_looped_2"
@@ -2944,8 +2676,6 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(16, max(launch.elements_tokens_flat_2 // 512,"
                             " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(32, launch.elements_looped_flat_2 // 1024)"
-                            " if config.variant_2 == 'looped_flat'"
                             " else fit(16, max(launch.elements_tokens_2 // 512,"
                             " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
                             " else fit(32, launch.elements_looped_2 // 1024)"
@@ -2960,10 +2690,6 @@ DESCRIPTION = runtime.Description(
                         "(('late' if cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 > 16384 * gpu.sms"
                         " and cdiv(N * H * E, tile.t_h_e_2) * tile.t_h_e_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else (('late' if ((B + 1) * cdiv(H * E, tile.h_e_2) * split.t_2 * tile.t_2 * tile.h_e_2 >"
-                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and (B + 1) * cdiv(H * E, tile.h_e_2) * split.t_2 * tile.t_2 * tile.h_e_2 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'looped_flat'"
                         " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 *"
                         " tile.h_2 * tile.e_2 > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(E, tile.e_2) * tile.t_2 * tile.h_2 *"
@@ -3043,20 +2769,6 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part24_tokens_flat_2) + fitted.nest_not_overlapped *"
                 " (estimate.part17_tokens_flat_2 + estimate.part21_tokens_flat_2 + estimate.part24_tokens_flat_2)"
                 " if want_dv else 0.0) if config.variant_2 == 'tokens_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_flat_2 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_looped_flat_2 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_looped_flat_2 * bytes_of(T)) if want_dv else 0.0))) / rate.memory,"
-                " estimate.part15_looped_flat_2, estimate.part21_looped_flat_2,"
-                " (estimate.part22_looped_flat_2 * (estimate.part23_looped_flat_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part20_looped_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part14_looped_flat_2) +"
-                " max(estimate.part22_looped_flat_2 * estimate.part23_looped_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part24_looped_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part15_looped_flat_2 + estimate.part21_looped_flat_2 + estimate.part24_looped_flat_2)"
-                " if want_dv else 0.0) if config.variant_2 == 'looped_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_2 + float(estimate.part1_tokens_2 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -3223,9 +2935,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_tiles_issue", "1.0"),
-                ("fitted.scan_tiles_latency", "1.5"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_tiles_issue", "0.972"),
+                ("fitted.scan_tiles_latency", "1.34"),
                 ("launch.elements_loop_1", "tile.d_1 * tile.e_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "B * H * D * E"),
@@ -3275,8 +2987,8 @@ DESCRIPTION = runtime.Description(
                         " rate.lanes"
                     ),
                 ),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("launch.elements", "tile.h * tile.d * next_power_of_2(E)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * D * E"),
@@ -3332,7 +3044,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.scan_replay_latency", "3.0"),
-                ("fitted.scan_replay_issue", "6.0"),
+                ("fitted.scan_replay_issue", "15.0"),
                 ("launch.elements_tokens_flat_2", "tile.t_h_e_2"),
                 ("estimate.part0_tokens_flat_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part1_tokens_flat_2", "float(N * H * E * 4)"),
@@ -3495,153 +3207,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_looped_flat_2", "tile.t_2 * tile.h_e_2"),
-                ("estimate.part0_looped_flat_2", "min(N * H * E, N * H * E)"),
-                ("estimate.part1_looped_flat_2", "tiles(B + 1, 1) * tiles(H * E, tile.h_e_2) * tiles(split.t_2, 1)"),
-                ("estimate.part2_looped_flat_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part3_looped_flat_2", "float(max(H * E, 1)) / float(cdiv(max(H * E, 1), tile.h_e_2))"),
-                ("estimate.part4_looped_flat_2", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part5_looped_flat_2",
-                    "float(estimate.part4_looped_flat_2) / float(cdiv(estimate.part4_looped_flat_2, tile.t_2))",
-                ),
-                (
-                    "estimate.part6_looped_flat_2",
-                    "1.0 * estimate.part3_looped_flat_2 * estimate.part5_looped_flat_2 * 4.0",
-                ),
-                (
-                    "estimate.part7_looped_flat_2",
-                    (
-                        "max(0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and H * E > 0"
-                        " and H * E % 2 == 1 else gcd(16, H * E, stride3.readout, stride3.dv if want_dv else 0), 1)"
-                    ),
-                ),
-                ("estimate.part8_looped_flat_2", "gcd(16, stride3.readout, H * E)"),
-                (
-                    "estimate.part9_looped_flat_2",
-                    (
-                        "max(min(min(estimate.part7_looped_flat_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part7_looped_flat_2 if estimate.part8_looped_flat_2 < 16"
-                        " else estimate.part8_looped_flat_2, 16, 4) if stride1.readout == 1 else 1, tile.h_e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_flat_2",
-                    (
-                        "max(min(estimate.part9_looped_flat_2, tile.t_2 * tile.h_e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_looped_flat_2",
-                    (
-                        "cdiv(tile.h_e_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.h_e_2, estimate.part10_looped_flat_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part10_looped_flat_2, tile.h_e_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_flat_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part9_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_looped_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part11_looped_flat_2))"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_flat_2",
-                    (
-                        "min(min(estimate.part12_looped_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_flat_2",
-                    (
-                        "(0.0 + float(estimate.part2_looped_flat_2) *"
-                        " (0.0 + estimate.part6_looped_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5_looped_flat_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part3_looped_flat_2 if stride1.readout == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part3_looped_flat_2 * estimate.part5_looped_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5_looped_flat_2"
-                        " if stride3.dv == 1 else 1.0), estimate.part3_looped_flat_2 if stride1.dv == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dv else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part12_looped_flat_2 - estimate.part13_looped_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part2_looped_flat_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_flat_2",
-                    "float(cdiv(estimate.part1_looped_flat_2, gpu.sms)) * estimate.part14_looped_flat_2 / rate.clock",
-                ),
-                ("estimate.part16_looped_flat_2", "gcd(16, stride1.dv if want_dv else 0)"),
-                ("estimate.part17_looped_flat_2", "gcd(16, stride3.dv if want_dv else 0, H * E)"),
-                (
-                    "estimate.part18_looped_flat_2",
-                    (
-                        "max(min(min(estimate.part7_looped_flat_2 if estimate.part16_looped_flat_2 < 16"
-                        " else estimate.part16_looped_flat_2, 16, 16 // bytes_of(T)) if stride3.dv == 1"
-                        " else 1, tile.t_2), min(min(estimate.part7_looped_flat_2"
-                        " if estimate.part17_looped_flat_2 < 16"
-                        " else estimate.part17_looped_flat_2, 16, 16 // bytes_of(T)) if stride1.dv == 1"
-                        " else 1, tile.h_e_2))"
-                    ),
-                ),
-                ("estimate.part19_looped_flat_2", "config.stages_2 if estimate.part10_looped_flat_2 > 1 else 1"),
-                (
-                    "estimate.part20_looped_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2_looped_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part11_looped_flat_2 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_looped_flat_2,"
-                        " estimate.part9_looped_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_flat_2,"
-                        " estimate.part18_looped_flat_2)) +"
-                        " (0.0 if min(estimate.part18_looped_flat_2,"
-                        " cdiv(tile.h_e_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part10_looped_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part11_looped_flat_2))) / 1.0 if want_dv else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0"
-                        " if estimate.part19_looped_flat_2 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part21_looped_flat_2",
-                    (
-                        "float(cdiv(estimate.part1_looped_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part20_looped_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part22_looped_flat_2",
-                    (
-                        "max(float(cdiv(estimate.part1_looped_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part13_looped_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part19_looped_flat_2 - 1) * (0.0 + estimate.part6_looped_flat_2),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part23_looped_flat_2",
-                    (
-                        "0.0 + float(estimate.part2_looped_flat_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19_looped_flat_2 - 1)))) +"
-                        " 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_flat_2",
-                    "float(estimate.part1_looped_flat_2) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.e_2"),
                 ("estimate.part0_tokens_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part1_tokens_2", "min(H * E * N, N * H * E)"),
@@ -3976,6 +3541,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26_looped_2", "float(estimate.part1_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("scan.plan", "1"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
@@ -3989,10 +3556,6 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
-                "config.variant_2 != 'looped_flat' or not want_dv or stride2.dv == stride1.dv * E or H == 1",
-                "config.variant_2 != 'looped_flat' or max(launch.elements_looped_flat_2, 1) <= 65536",
-                "config.variant_2 != 'looped_flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'looped_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
                 "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
@@ -4024,30 +3587,11 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_flat' or tile.h_e_2 == 1",
-                "config.variant_2 != 'tokens_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.e_2 == 1",
+                "config.variant_2 != 'tokens_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
-                "config.variant_2 != 'looped_flat' or tile.h_e_2 <= next_power_of_2(H * E)",
-                "config.variant_2 != 'looped_flat' or tile.t_2 <= next_power_of_2(N)",
-                (
-                    "config.variant_2 != 'looped_flat'"
-                    " or min(64, next_power_of_2(H * E) * next_power_of_2(N)) <= launch.elements_looped_flat_2"
-                ),
-                "config.variant_2 != 'looped_flat' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'looped_flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'looped_flat'"
-                    " or launch.elements_looped_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
-                ),
-                "config.variant_2 != 'looped_flat' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'looped_flat' or tile.e_2 == 1",
-                "config.variant_2 != 'looped_flat' or tile.h_2 == 1",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
@@ -4061,7 +3605,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'tokens' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'tokens' or tile.h_e_2 == 1",
                 "config.variant_2 != 'tokens' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
                 "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
@@ -4078,7 +3621,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'looped' or tile.t_h_e_2 == 1",
-                "config.variant_2 != 'looped' or tile.h_e_2 == 1",
                 "tile.d <= next_power_of_2(D)",
                 "tile.h <= next_power_of_2(H)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -4306,43 +3848,6 @@ DESCRIPTION = runtime.Description(
                             " and aligned.readout > 0 and (not want_dv or stride1.dv == 1 and aligned.dv > 0) else 1"
                         ),
                         "want_dv",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "gated_linear_attention_backward_dv_looped_flat",
-                    programs=(
-                        "tiles(B + 1, 1) * tiles(H * E, tile.h_e_2) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'looped_flat' and want_dv else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dv", "readout"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.t_2, 1)",
-                        "tiles(H * E, tile.h_e_2)",
-                        "E",
-                        "H",
-                        "B",
-                        "N",
-                        "split.t_2",
-                        "dtype(call.int)",
-                        "tile.h_e_2",
-                        (
-                            "0 if stride1.readout == 1 and (not want_dv or stride1.dv == 1) and H * E > 0"
-                            " and H * E % 2 == 1 else gcd(16, H * E, stride3.readout, stride3.dv if want_dv else 0)"
-                        ),
-                        "divides(tile.h_e_2, H * E)",
-                        "config.overlap_2",
-                        "tile.t_2",
-                        "config.stages_2",
-                        "want_dv",
-                        (
-                            "0 if (not want_dv or stride1.dv == 1) and H * E > 0 and H * E % 2 == 1"
-                            " else gcd(16, H * E, stride3.dv if want_dv else 0)"
-                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                     ),
@@ -4596,9 +4101,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * D * E"),
                 ("estimate.part2", "4 * estimate.part1 if given.dlast else 0"),

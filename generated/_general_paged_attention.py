@@ -2102,4 +2102,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="0eaf7ec737d5")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="b70c79b504d2")

@@ -109,8 +109,8 @@ def general_paged_attention_backward_delta_tokens_row(
     N, h_tiles, G, R, E, checkers, points, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
-    PEEL: tl.constexpr, E_SECTORS: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    E_SECTORS: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_DLSE: tl.constexpr,
+    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes delta."""
     checker = tl.program_id(0).to(INT)
@@ -139,19 +139,16 @@ def general_paged_attention_backward_delta_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = t * do_stride_0 + h * do_stride_1
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         pid_t_test = (pid_t == 0) & (pid_h == 0)
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_test)
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
         kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
         saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_2
+            saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+            + e_sector * saved_attended_stride_2
         )
         saved_attended_mask = t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
         kl.prefetch(saved_attended_ptrs, saved_attended_mask)
@@ -169,14 +166,15 @@ def general_paged_attention_backward_delta_tokens_row(
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
     # delta[t, h] = sum(e: do[t, h, e] * (t2 ?? 1.0) * t3 * saved_attended[t, h, e]) - t4
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
-    saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
+    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
     saved_attended_ptrs = (
-        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_2
+        saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+        + e * saved_attended_stride_2
     )
-    saved_attended_mask = t_mask & h_mask & (t < cu_q)
-    saved_attended = kl.load_row(saved_attended_ptrs, saved_attended_mask, e_tile, EVICT).to(tl.float32)
+    saved_attended_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let t2 = sigmoid(lse[h, t] - sink[h])
     lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
@@ -551,4 +549,4 @@ def general_paged_attention_backward_delta_looped(
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_delta, DESCRIPTION, digest="cab78a14f292")
+KERNEL = runtime.Kernel(general_paged_attention_backward_delta, DESCRIPTION, digest="dbfcb96d4cbd")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_delta",
-    digest="cab78a14f292",
+    digest="dbfcb96d4cbd",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -64,7 +64,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="fe900ffeab83",
+            digest="fc13ba42330a",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -116,54 +116,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -172,13 +133,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
                 " estimate.part2 + (estimate.part3 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
                 " (estimate.part2 if given.dlse else 0.0) + estimate.part4 + (0.0 + estimate.part4)) / rate.memory,"
-                " estimate.part36, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part35)"
-                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part36 + estimate.part44 + estimate.part47))"
+                " estimate.part34, estimate.part41,"
+                " (estimate.part42 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part40 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33)"
+                " + max(estimate.part42 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part34 + estimate.part41 + estimate.part44))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
@@ -195,150 +156,135 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part10", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
                 (
                     "estimate.part11",
-                    (
-                        "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part12",
                     "gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)",
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "max(1 if estimate.part11 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part12 if estimate.part12 < 16 else 1, 1)"
+                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part14", "gcd(16, stride3.do, stride1.do, G * R)"),
-                ("estimate.part15", "min(estimate.part11, 16 // bytes_of(T))"),
+                ("estimate.part13", "gcd(16, stride3.do, stride1.do, G * R)"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride2.do, stride1.do, N) < 16"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t), min(min(estimate.part12 if estimate.part13 < 16"
+                        " else estimate.part13, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part12 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
                 (
                     "estimate.part16",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t), min(min(estimate.part13 if estimate.part14 < 16"
-                        " else estimate.part14, 16, 16 // bytes_of(T)) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part13 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)), estimate.part15)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part11 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, tile.t * tile.h * next_power_of_2(E) //"
+                        "max(min(estimate.part14, tile.t * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                (
+                    "estimate.part18",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
+                        " estimate.part19"
                     ),
                 ),
-                (
-                    "estimate.part21",
-                    (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
+                ("estimate.part21", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
                 (
                     "estimate.part22",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
-                        " estimate.part21"
+                        "max(min(min(estimate.part12 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) <"
+                        " 16 else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
+                        " if stride3.saved_attended == 1 else 1, tile.t),"
+                        " min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 16 // bytes_of(T))"
+                        " if stride2.saved_attended == 1 else 1, tile.h),"
+                        " min(min(estimate.part12 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
+                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
+                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part23", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
+                ("estimate.part23", "gcd(16, stride1.lse, G * R)"),
                 (
                     "estimate.part24",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) <"
-                        " 16 else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
-                        " if stride3.saved_attended == 1 else 1, tile.t),"
-                        " min(min(estimate.part13 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part13 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)), estimate.part15)"
-                    ),
-                ),
-                ("estimate.part25", "gcd(16, stride1.lse, G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride2.lse == 1"
+                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride2.lse == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride2.lse, N) < 16"
                         " else gcd(16, stride2.lse, N), 16, 4) if stride1.lse == 1 else 1, tile.t))"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part25",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
                 ),
-                ("estimate.part28", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part29", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
+                ("estimate.part26", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
+                ("estimate.part27", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
                 (
-                    "estimate.part30",
+                    "estimate.part28",
                     (
-                        "max(min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
+                        "max(min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride2.dlse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
                         " if stride1.dlse == 1 else 1, tile.t))"
                     ),
                 ),
-                ("estimate.part31", "gcd(16, stride2.dgain, G * R)"),
+                ("estimate.part29", "gcd(16, stride2.dgain, G * R)"),
                 (
-                    "estimate.part32",
+                    "estimate.part30",
                     (
                         "max(min(min(1 if gcd(16, stride1.dgain, N) < 16 else gcd(16, stride1.dgain, N), 16, 4)"
                         " if stride2.dgain == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part31 < 16 else estimate.part31, 16, 4) if stride1.dgain == 1"
+                        " min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4) if stride1.dgain == 1"
                         " else 1, tile.h))"
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part31",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part22) + (float(bytes_of(T)) / 4.0 if estimate.part24 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22) +"
-                        " (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part21) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * float(estimate.part20)"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part22 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
+                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18 * estimate.part19) +"
+                        " ((1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
                         " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part21) if given.dlse else 0.0) +"
-                        " (1.0 if estimate.part32 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part21) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part22, estimate.part20 * estimate.part21, estimate.part20))) + 1.0"
+                        " ((1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18 * estimate.part19) if given.dlse else 0.0) +"
+                        " (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18 * estimate.part19) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part20, estimate.part18 * estimate.part19, estimate.part18))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part34",
-                    "min(min(estimate.part33, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part32",
+                    "min(min(estimate.part31, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part33",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -372,80 +318,79 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.delta == 1 else 1.0),"
                         " estimate.part7 * (estimate.part8 if estimate.part7 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part33 - estimate.part34) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part31 - estimate.part32) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part36", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part35 / rate.clock"),
-                ("estimate.part37", "fitted.nest_peeled * float(estimate.part22) if estimate.part11 > 1 else 0.0"),
-                ("estimate.part38", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part34", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part33 / rate.clock"),
+                ("estimate.part35", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part39",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20 * estimate.part21)",
+                    "estimate.part36",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part19)",
                 ),
-                ("estimate.part40", "gcd(16, stride2.delta, G * R)"),
+                ("estimate.part37", "gcd(16, stride2.delta, G * R)"),
                 (
-                    "estimate.part41",
+                    "estimate.part38",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
                 (
-                    "estimate.part43",
+                    "estimate.part40",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part20 + estimate.part21 + 2 + estimate.part20 *"
-                        " estimate.part21 * (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
+                        " (fitted.nest_issue * float(estimate.part18 + estimate.part19 + 2 + estimate.part18 *"
+                        " estimate.part19 * (10 + (2 if given.dlse or given.sink else 0) + (2 if E > 0 else 0) +"
                         " (1 if E > 0 and given.v_scale else 0) + (1 if E > 0 and given.sink else 0) +"
                         " (16 if given.sink else 0) + (4 if (given.dlse or given.sink) and given.sink else 0)) +"
-                        " estimate.part22 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22, estimate.part16)) + estimate.part37) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) + estimate.part37 +"
-                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part38) == 0 else estimate.part39)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0"
+                        " estimate.part20 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part20, estimate.part14)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part16"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
                         " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part38) == 0 else estimate.part39)) / 1.0"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part35) == 0 else estimate.part36)) / 1.0"
                         " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part21, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part38) == 0 else estimate.part39)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, estimate.part38) == 0 else estimate.part39)) / 1.0) +"
-                        " (0.0 + float(estimate.part20 * estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
+                        " float(cdiv(estimate.part18 * estimate.part19, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part35) == 0 else estimate.part36)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, estimate.part35) == 0 else estimate.part36)) / 1.0) +"
+                        " (0.0 + float(estimate.part18 * estimate.part19) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if estimate.part17 > estimate.part39 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part41",
                     (
-                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        "float(cdiv(estimate.part5, gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part42",
                     (
                         "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part32, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part9 + estimate.part9 + estimate.part10 +"
                         " (1.0 * estimate.part7 * 4.0 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0) +"
                         " (estimate.part10 if given.dlse else 0.0) + estimate.part10), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -461,7 +406,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_prologue", "40.1"),
@@ -512,161 +456,35 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "next_power_of_2(E)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) < 16 else 1"
+                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended)"
+                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended, stride2.saved_attended) <"
+                            " 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)), E)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) -"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E))"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E))"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
                         "given.sink",
                         "given.v_scale",
                         "given.dlse",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) if gcd(16, E, stride3.do, stride2.do, stride3.saved_attended,"
-                            " stride2.saved_attended) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -94,144 +94,6 @@ def general_paged_attention_backward_dgain(
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
-def general_paged_attention_backward_dgain_tokens_row_flat(
-    do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
-    do_stride_0, do_stride_1, do_stride_2,
-    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
-    cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    E, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T_H: tl.constexpr, G: tl.constexpr,
-    R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
-    USED_E: tl.constexpr, PEEL: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
-    Writes dgain."""
-    checker = tl.program_id(0).to(INT)
-
-    # The first programs only check subscripts.
-    if checker < checkers:
-        kl.pdl_wait(OVERLAP)
-        if checker < checkers:
-            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask = point < points
-            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_previous_index = point - 1
-            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
-            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
-            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                in_range,
-                "general_paged_attention_backward_dgain: 'cu_q' must start at 0, never decrease and end at or below N"
-            )
-        return
-    pid_t_h = tl.program_id(0).to(INT) - checkers
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
-    t_h_mask = t_h < N * (G * R)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    e_shift = t_h * do_stride_1 % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-    if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_h == 0)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = t_h * saved_attended_stride_1
-        saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_2
-        )
-        kl.prefetch(saved_attended_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-
-    # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
-    do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-    saved_attended_offset = t_h * saved_attended_stride_1
-    saved_attended_ptrs = (
-        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_2
-    )
-    saved_attended = kl.load_row(saved_attended_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-    total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 1, keep_dims=True)
-    dgain = tl.where(t_h // (G * R) < cu_q, total, 0.0)
-    tl.store(dgain_ptr + t_h * dgain_stride_1, dgain, t_h_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
-def general_paged_attention_backward_dgain_tokens_flat(
-    do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
-    do_stride_0, do_stride_1, do_stride_2,
-    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2,
-    cu_q_stride_0, dgain_stride_0, dgain_stride_1,
-    E, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T_H: tl.constexpr, G: tl.constexpr,
-    R: tl.constexpr, ALIGN: tl.constexpr, E_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_E: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dgain."""
-    checker = tl.program_id(0).to(INT)
-
-    # The first programs only check subscripts.
-    if checker < checkers:
-        kl.pdl_wait(OVERLAP)
-        if checker < checkers:
-            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask = point < points
-            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_previous_index = point - 1
-            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
-            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
-            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                in_range,
-                "general_paged_attention_backward_dgain: 'cu_q' must start at 0, never decrease and end at or below N"
-            )
-        return
-    pid_t_h = tl.program_id(0).to(INT) - checkers
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
-    t_h_mask = t_h < N * (G * R)
-    if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_h == 0)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs_2, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = t_h * saved_attended_stride_1
-        saved_attended_ptrs_2 = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_2
-        )
-        kl.prefetch(saved_attended_ptrs_2, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    total_acc = tl.zeros((BLOCK_T_H, BLOCK_E), tl.float32)
-    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_shift = t_h * do_stride_1 % PEEL
-    saved_attended_offset = t_h * saved_attended_stride_1
-    for e_start in tl.range(0, kl.multiple_of(E, ALIGN) + (PEEL - 1), BLOCK_E, num_stages=STAGES):
-        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-
-        # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
-        do_ptrs = (
-            do_ptr + (kl.multiple_of(t_h * do_stride_1, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
-        )
-        do = kl.load_row(do_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-        saved_attended_ptrs = (
-            saved_attended_ptr + (kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e_start * saved_attended_stride_2)
-            + e_lanes * saved_attended_stride_2
-        )
-        saved_attended = kl.load_row(saved_attended_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-        total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-
-    # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
-    dgain = tl.where(t_h // (G * R) < cu_q, total, 0.0)
-    tl.store(dgain_ptr + t_h * dgain_stride_1, dgain, t_h_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def general_paged_attention_backward_dgain_tokens_row(
     do_ptr, saved_attended_ptr, cu_q_ptr, dgain_ptr,
     do_stride_0, do_stride_1, do_stride_2,
@@ -240,8 +102,7 @@ def general_paged_attention_backward_dgain_tokens_row(
     h_tiles, G, R, E, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
-    PEEL: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dgain."""
     checker = tl.program_id(0).to(INT)
@@ -270,18 +131,15 @@ def general_paged_attention_backward_dgain_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = t * do_stride_0 + h * do_stride_1
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
         kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
         saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_2
+            saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+            + e_sector * saved_attended_stride_2
         )
         saved_attended_mask = t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN))
         kl.prefetch(saved_attended_ptrs, saved_attended_mask)
@@ -289,14 +147,15 @@ def general_paged_attention_backward_dgain_tokens_row(
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
     # dgain[t, h] = sum(e: do[t, h, e] * saved_attended[t, h, e])
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
-    saved_attended_offset = t * saved_attended_stride_0 + h * saved_attended_stride_1
+    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
     saved_attended_ptrs = (
-        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_2
+        saved_attended_ptr + kl.multiple_of(t * saved_attended_stride_0 + h * saved_attended_stride_1, ALIGN)
+        + e * saved_attended_stride_2
     )
-    saved_attended_mask = t_mask & h_mask & (t < cu_q)
-    saved_attended = kl.load_row(saved_attended_ptrs, saved_attended_mask, e_tile, EVICT).to(tl.float32)
+    saved_attended_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 2, keep_dims=True)
     dgain_ptrs = dgain_ptr + t * dgain_stride_0 + h * dgain_stride_1
     tl.store(dgain_ptrs, tl.where(t < cu_q, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
@@ -545,4 +404,4 @@ def general_paged_attention_backward_dgain_looped(
         tl.store(dgain_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_dgain, DESCRIPTION, digest="214473ecc630")
+KERNEL = runtime.Kernel(general_paged_attention_backward_dgain, DESCRIPTION, digest="fbf17e11a81b")

@@ -136,6 +136,13 @@ DESCRIPTION = runtime.Description(
                             "max(fit(128, (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
                             " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
                             " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
+                            " if not (tile.t >= 64 and (stride2.bias % 16 if given.bias else 0) > 0)"
+                            " else max(fit(64 if tile.t > 32"
+                            " or 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " or stream.key_bytes > 256 else 128,"
+                            " (min((gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2, 65536)"
+                            " if tile.t < 64 else (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // 2) //"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0))), 16)"
                         ),
                     ),
                 ),

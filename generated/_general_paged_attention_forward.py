@@ -2195,4 +2195,4 @@ def general_paged_attention_forward_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="15420203188c")
+KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="88b0533d60da")

@@ -67,8 +67,7 @@ def general_varlen_attention_backward_delta_tokens_row(
     N, h_tiles, G, R, E, checkers, checks_end, points, L, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
-    PEEL: tl.constexpr, E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    E_SECTORS: tl.constexpr, HAS_DLSE: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes delta."""
     checker = tl.program_id(0).to(INT)
@@ -109,17 +108,13 @@ def general_varlen_attention_backward_delta_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = t * do_stride_0 + h * do_stride_1
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
         kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_offset = t * o_stride_0 + h * o_stride_1
-        o_ptrs = o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_2
+        o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e_sector * o_stride_2
         kl.prefetch(o_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         if HAS_DLSE:
             kl.prefetch(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask)
@@ -127,11 +122,12 @@ def general_varlen_attention_backward_delta_tokens_row(
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
     # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e]) - (dlse[h, t] ?? 0.0)
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
-    o_offset = t * o_stride_0 + h * o_stride_1
-    o_ptrs = o_ptr + kl.multiple_of(o_offset, ROW_ALIGN) + e * o_stride_2
-    o = kl.load_row(o_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
+    o_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    o = tl.load(o_ptrs, o_mask, eviction_policy=EVICT).to(tl.float32)
     if HAS_DLSE:
         dlse = tl.load(dlse_ptr + h * dlse_stride_0 + t * dlse_stride_1, t_mask & h_mask, eviction_policy=EVICT)
     else:
@@ -426,4 +422,4 @@ def general_varlen_attention_backward_delta_looped(
         tl.store(delta_ptrs, delta, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention_backward_delta, DESCRIPTION, digest="e3ac7e968feb")
+KERNEL = runtime.Kernel(general_varlen_attention_backward_delta, DESCRIPTION, digest="952dda3b7a8b")

@@ -3151,65 +3151,6 @@ def general_varlen_attention_backward_dq_dk_dv_dq_tokens_flat(
         kl.store_row(dq_ptr + t_h_d * dq_stride_2, dq_out, True, t_h_d_tile, EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["B", "split_t"])
-def general_varlen_attention_backward_dq_dk_dv_dq_looped_flat(
-    cu_q_ptr, dq_ptr, dq_sum_ptr,
-    scale: tl.float32,
-    cu_q_stride_0,
-    dq_stride_0, dq_stride_1, dq_stride_2,
-    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
-    t_part_tiles, h_d_tiles, G, R, D, N, B, split_t,
-    INT: tl.constexpr, BLOCK_H_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_H_D: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dq."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // h_d_tiles
-    pid_h_d = pid // t_part_tiles % h_d_tiles
-    h_d = pid_h_d * BLOCK_H_D + tl.arange(0, BLOCK_H_D).to(INT)[None, :]
-    h_d_mask = (h_d < kl.multiple_of(G * R * D, ALIGN)) | EVEN_H_D
-    t_part = pid % t_part_tiles
-    kl.pdl_wait(OVERLAP)
-
-    # No point of this tile is in the domain.
-    if ~(b < B):
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-        cu_q_next_index = b + 1
-        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
-        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
-        t_hi = tl.where(b < B, cu_q_next, N)
-        t_first = cu_q + t_part * BLOCK_T
-        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-            t_mask = t < t_hi
-            if HAS_DQ:
-                # dq[t, h, d] = t5 * scale
-                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0, ALIGN_2) + h_d * dq_stride_2
-                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_d_mask, eviction_policy=EVICT_STORES)
-        return
-
-    # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    cu_q_next_index = b + 1
-    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
-    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(b < B, cu_q_next, N)
-    t_first = cu_q + t_part * BLOCK_T
-    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t_mask = t < t_hi
-
-        # let t5 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * k[j, h // R, d])
-        dq_sum_ptrs = dq_sum_ptr + kl.multiple_of(t * dq_sum_stride_0, ALIGN) + h_d * dq_sum_stride_2
-        t5 = tl.load(dq_sum_ptrs, t_mask & h_d_mask)
-        if HAS_DQ:
-            # dq[t, h, d] = t5 * scale
-            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0, ALIGN) + h_d * dq_stride_2
-            tl.store(dq_ptrs, tl.where(b < B, t5 * scale, 0.0).to(T), t_mask & h_d_mask, eviction_policy=EVICT_STORES)
-
-
 @triton.jit(do_not_specialize=["B"])
 def general_varlen_attention_backward_dq_dk_dv_dq_tokens(
     cu_q_ptr, dq_ptr, dq_sum_ptr,
@@ -3732,4 +3673,4 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, tl.where(b < B, acc_2, 0.0).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="db44a2cfa3ea")
+KERNEL = runtime.Kernel(general_varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="1b4fc554327f")

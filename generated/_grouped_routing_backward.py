@@ -1881,4 +1881,4 @@ def grouped_routing_backward_looped(
         )
 
 
-KERNEL = runtime.Kernel(grouped_routing_backward, DESCRIPTION, digest="b769405cad0a")
+KERNEL = runtime.Kernel(grouped_routing_backward, DESCRIPTION, digest="ef98b625991f")

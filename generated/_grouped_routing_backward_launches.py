@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_backward",
-    digest="b769405cad0a",
+    digest="ef98b625991f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -544,13 +544,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -1893,7 +1893,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="filtered",
-            digest="4ccb68f91fab",
+            digest="af5cebf670f5",
             applies=(
                 "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) *"
                 " cdiv(max(E // groups, 0), lines * 128) * 128 + M * max(groups, 0) *"
@@ -3086,7 +3086,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.select_visit_cycles", "4470.0"),
                 ("fitted.select_visit_word", "4.36"),
                 ("fitted.select_visit_key", "4.83"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.select_place_cycles", "981.0"),
                 ("fitted.select_place_key", "2.0"),
                 ("fitted.select_pass_crossings", "4.46"),
@@ -3104,7 +3104,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
@@ -3485,7 +3485,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="f93583f19de1",
+            digest="cab1e67af4b9",
             applies=(
                 "M * max(groups, 0) * max(E // groups, 0) + M * max(groups, 0) * max(E // groups, 0) <= 16 *"
                 " max(M * E + M * K + M * K + M * E, 262144)"
@@ -4265,10 +4265,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -4396,7 +4396,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 1024 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4427,7 +4427,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 2048 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4458,7 +4458,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 4096 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4489,7 +4489,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 8192 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4520,7 +4520,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 16384 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4551,7 +4551,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 32768 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4582,7 +4582,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 65536 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4613,7 +4613,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 131072 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4644,7 +4644,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 262144 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4675,7 +4675,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 524288 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4706,7 +4706,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 1048576 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4737,7 +4737,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 2097152 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4768,7 +4768,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 4194304 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4799,7 +4799,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 8388608 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4830,7 +4830,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 16777216 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4861,7 +4861,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 33554432 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4892,7 +4892,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 67108864 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4923,7 +4923,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 134217728 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4954,7 +4954,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 268435456 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4985,7 +4985,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 536870912 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -5016,7 +5016,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 1073741824 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -5637,13 +5637,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -6269,14 +6269,14 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.select_pass", "47.2"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),

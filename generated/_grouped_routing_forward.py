@@ -2173,4 +2173,4 @@ def grouped_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="4a79f66b038b")
+KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="8b120787ed2c")

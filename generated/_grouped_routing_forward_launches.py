@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_forward",
-    digest="4a79f66b038b",
+    digest="8b120787ed2c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -534,11 +534,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -1918,7 +1918,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="filtered",
-            digest="4a48dbaeae22",
+            digest="f3837728d547",
             applies=(
                 "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) *"
                 " cdiv(max(E // groups, 0), lines * 128) * 128 + M * max(groups, 0) *"
@@ -3165,7 +3165,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.select_visit_cycles", "4470.0"),
                 ("fitted.select_visit_word", "4.36"),
                 ("fitted.select_visit_key", "4.83"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.select_place_cycles", "981.0"),
                 ("fitted.select_place_key", "2.0"),
                 ("fitted.nest_registers", "1.03"),
@@ -3182,7 +3182,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
@@ -3559,7 +3559,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="a742a18a6632",
+            digest="925ec4ce3a6b",
             applies=(
                 "M * max(groups, 0) * max(E // groups, 0) + M * max(groups, 0) * max(E // groups, 0) <= 16 *"
                 " max(M * E + M * K + M * K + M * K, 262144)"
@@ -4389,10 +4389,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -4521,7 +4521,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 1024 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4552,7 +4552,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 2048 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4583,7 +4583,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 4096 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4614,7 +4614,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 8192 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4645,7 +4645,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 16384 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4676,7 +4676,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 32768 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4707,7 +4707,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 65536 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4738,7 +4738,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 131072 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4769,7 +4769,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 262144 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4800,7 +4800,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 524288 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4831,7 +4831,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 1048576 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4862,7 +4862,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 2097152 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4893,7 +4893,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 4194304 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4924,7 +4924,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 8388608 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -4955,7 +4955,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 16777216 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -4986,7 +4986,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 33554432 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -5017,7 +5017,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 67108864 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -5048,7 +5048,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 134217728 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -5079,7 +5079,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 268435456 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -5110,7 +5110,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 536870912 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs_2"),
                     scalars=(),
@@ -5141,7 +5141,7 @@ DESCRIPTION = runtime.Description(
                         "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
                         " if max(E // groups, 0) > 1073741824 else 0"
                     ),
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs_2", "merged"),
                     scalars=(),
@@ -5796,13 +5796,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
@@ -6480,13 +6480,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.select_pass", "47.2"),

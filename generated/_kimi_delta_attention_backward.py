@@ -622,162 +622,6 @@ def kimi_delta_attention_backward_s_chunked_staged(
                 s = s_next
 
 
-@gluon.jit(do_not_specialize=["B", "N"])
-def kimi_delta_attention_backward_s_chunked_hopper_factors(
-    k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
-    chunk_scores_ptr, chunk_inverse_ptr,
-    k_stride_0, k_stride_1, k_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    beta_stride_0, beta_stride_1, cu_stride_0,
-    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
-    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
-    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
-    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
-    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
-    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
-    h_tiles, D, tile_t, B, N,
-    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
-    AT_4: tl.constexpr,
-    k_desc, g_desc,
-):
-    """Works out each chunk's factors, which need neither the state nor the values."""
-    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
-    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
-    pid = tl.program_id(0).to(INT)
-    slot = pid // h_tiles
-    h = pid % h_tiles
-    kl.pdl_wait(OVERLAP)
-    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    if chunk * BLOCK_T >= cu_next - cu:
-        return
-    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
-    t = cu + steps
-    t_mask = steps < cu_next - cu
-    keys = hopper.make_ring(
-        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)), True, 1
-    )
-    hopper.synchronise()
-    first = cu + chunk * BLOCK_T
-    end = tl.minimum(first + BLOCK_T, cu_next)
-    for slot in tl.static_range(SLOTS):
-        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        hopper.tma_load(keys, slot, (k_desc, g_desc), (k_at_2, g_at_2))
-
-    # let change = beta[t, h] * t4
-    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
-    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
-    t = cu + steps
-    t_mask_2 = steps < cu_next - cu
-    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
-    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
-
-    # let key = k[t, h, d] * t3
-    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
-    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
-
-    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-    total = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
-    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
-    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
-    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
-    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
-        block = first_2 // BLOCK_D_2
-        hopper.wait_full(keys, block, True)
-        keys_slot = hopper.tiles(keys, block)
-        chunk_vectors_first = (
-            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
-            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
-        )
-        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
-        d_mask = d < D
-        g = keys_slot[1].load(LAYOUT)
-
-        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
-        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
-        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
-        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
-        chunk_query_first = (
-            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
-            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
-        )
-        k = keys_slot[0].load(LAYOUT)
-        size = kl.mild_block(logs, T)
-        ones = kl.triangle(logs, 0, False, tl.float16)
-        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
-        query = (k * from_start).to(T)
-        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
-        chunk_query_2_first = (
-            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
-            + 0 * chunk_query_2_stride_2 + first_2 * chunk_query_2_stride_3
-        )
-        vector = tl.where(t_mask & d_mask, tl.exp(g.to(tl.float32)) * k.to(tl.float32), 0.0)
-        late_2, early_2, from_start, _ = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, False, T)
-        query = (vector * from_start).to(T)
-        hopper.store_tile(chunk_query_2_first, chunk_query_2_stride_2, query)
-        chunk_key_first = (
-            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
-            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
-        )
-        key = (k * to_end).to(T)
-        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
-        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
-        scores_2 += kl.scores_by_blocks(vector, k, late_2, early_2, logs, size, 1, False, T, PRECISION)
-        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
-            hopper.synchronise()
-            hopper.release(keys, block)
-            k_at = kl.clipped_rows(
-                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            g_at = kl.clipped_rows(
-                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc), (k_at, g_at))
-    chunk_vectors_first = (
-        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
-        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
-    )
-    t2 = tl.rsqrt(total + 1e-06)
-
-    # let t3 = t2 if normalise else 1.0
-    t3 = t2 if normalise else 1.0
-    scalar = tl.where(t_mask, beta * t3, 0.0)
-    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
-    chunk_vectors_first = (
-        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
-        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
-    )
-    scalar = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0)
-    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
-    chunk_vectors_first = (
-        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
-        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
-    )
-    scalar = tl.where(t_mask, t3, 0.0)
-    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
-    chunk_scores_first = (
-        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
-        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
-    )
-    scores_2 = kl.only_seen(scores_2, 1, False).to(T)
-    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores_2)
-    chunk_inverse_first = (
-        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
-        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
-    )
-    coupling = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0) * kl.only_seen(scores, 0, False)
-    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
-    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
-    hopper.close_ring(keys)
-
-
 @gluon.jit(do_not_specialize=["N"])
 def kimi_delta_attention_backward_s_chunked_hopper_chunks(
     v_ptr, cu_ptr, first_ptr, is_redone_ptr, t4_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr,
@@ -1859,224 +1703,6 @@ def kimi_delta_attention_backward_ds_chunked_staged(
             dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
         )
         tl.store(dfirst_ptrs, ds, e_mask & d_mask)
-
-
-@gluon.jit(do_not_specialize=["B", "N"])
-def kimi_delta_attention_backward_ds_chunked_hopper_factors(
-    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_3_ptr, chunk_key_2_ptr, chunk_key_3_ptr,
-    chunk_scores_2_ptr, chunk_scores_3_ptr, chunk_inverse_2_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2,
-    k_stride_0, k_stride_1, k_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    beta_stride_0, beta_stride_1, cu_stride_0,
-    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
-    chunk_query_3_stride_0, chunk_query_3_stride_1, chunk_query_3_stride_2, chunk_query_3_stride_3,
-    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
-    chunk_key_3_stride_0, chunk_key_3_stride_1, chunk_key_3_stride_2, chunk_key_3_stride_3,
-    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
-    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
-    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
-    h_tiles, D, tile_t, B, N,
-    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
-    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr,
-    k_desc, g_desc, q_desc,
-):
-    """Works out each chunk's factors, which need neither the state nor the values."""
-    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
-    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
-    pid = tl.program_id(0).to(INT)
-    slot = pid // h_tiles
-    h = pid % h_tiles
-    kl.pdl_wait(OVERLAP)
-    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    if chunk * BLOCK_T >= cu_next - cu:
-        return
-    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
-    t = cu + steps
-    t_mask = steps < cu_next - cu
-    keys = hopper.make_ring(
-        (
-            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2),
-            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)
-        ),
-        True, 1
-    )
-    hopper.synchronise()
-    first = cu + chunk * BLOCK_T
-    end = tl.minimum(first + BLOCK_T, cu_next)
-    for slot in tl.static_range(SLOTS):
-        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
-        hopper.tma_load(keys, slot, (k_desc, g_desc, q_desc), (k_at_2, g_at_2, q_at_2))
-
-    # let change = beta[t, h] * t4
-    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
-    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
-    t = cu + steps
-    t_mask_2 = steps < cu_next - cu
-    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
-    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
-
-    # let query = q[t, h, d] * t6
-    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
-    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
-
-    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-    total = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
-    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
-
-    # let key = k[t, h, d] * t3
-    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
-    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
-
-    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-    total_2 = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
-    total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
-    total_3 = tl.sum(tl.where(d_mask_2, q_2 * k_2, 0.0), 1, keep_dims=True)
-    total_3 = kl.laid_out_as(total_3, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
-    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
-    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
-    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
-        block = first_2 // BLOCK_D_2
-        hopper.wait_full(keys, block, True)
-        keys_slot = hopper.tiles(keys, block)
-        chunk_vectors_2_first = (
-            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-            + (first_2 + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-        )
-        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
-        d_mask = d < D
-        g = keys_slot[1].load(LAYOUT)
-
-        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
-        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
-        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
-        hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
-        chunk_query_3_first = (
-            chunk_query_3_ptr + (cu // tile_t + b + chunk) * chunk_query_3_stride_0 + h * chunk_query_3_stride_1
-            + 0 * chunk_query_3_stride_2 + first_2 * chunk_query_3_stride_3
-        )
-        k = keys_slot[0].load(LAYOUT)
-        size = kl.mild_block(logs, T)
-        ones = kl.triangle(logs, 0, True, tl.float16)
-        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
-        query = (k * from_start).to(T)
-        hopper.store_tile(chunk_query_3_first, chunk_query_3_stride_2, query)
-        chunk_key_2_first = (
-            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
-            + 0 * chunk_key_2_stride_2 + first_2 * chunk_key_2_stride_3
-        )
-        g_exp = tl.exp(g.to(tl.float32))
-        vector = tl.where(t_mask & d_mask, k.to(tl.float32) * g_exp, 0.0)
-        key = (vector * to_end).to(T)
-        hopper.store_tile(chunk_key_2_first, chunk_key_2_stride_2, key)
-        chunk_key_3_first = (
-            chunk_key_3_ptr + (cu // tile_t + b + chunk) * chunk_key_3_stride_0 + h * chunk_key_3_stride_1
-            + 0 * chunk_key_3_stride_2 + first_2 * chunk_key_3_stride_3
-        )
-        q = keys_slot[2].load(LAYOUT)
-        vector_2 = tl.where(t_mask & d_mask, q.to(tl.float32) * g_exp, 0.0)
-        key = (vector_2 * to_end).to(T)
-        hopper.store_tile(chunk_key_3_first, chunk_key_3_stride_2, key)
-        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
-        scores_2 += kl.scores_by_blocks(k, vector_2, late, early, logs, size, 1, True, T, PRECISION)
-        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
-            hopper.synchronise()
-            hopper.release(keys, block)
-            k_at = kl.clipped_rows(
-                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            g_at = kl.clipped_rows(
-                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            q_at = kl.clipped_rows(
-                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
-            )
-            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc, q_desc), (k_at, g_at, q_at))
-
-    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    t5 = tl.rsqrt(total + 1e-06)
-
-    # let t6 = t5 if normalise else 1.0
-    t6 = t5 if normalise else 1.0
-
-    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-    t2 = tl.rsqrt(total_2 + 1e-06)
-
-    # let t3 = t2 if normalise else 1.0
-    t3 = t2 if normalise else 1.0
-    scalar = tl.where(t_mask, scale * t6 * t3 * total_3 * beta * t3 * -1.0, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    scalar = tl.where(t_mask, scale * t6, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    scalar = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    scalar = tl.where(t_mask, t3, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    scalar = tl.where(t_mask, t6, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    scalar = tl.where(t_mask, total_3, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_vectors_2_first = (
-        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
-        + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
-    )
-    scalar = tl.where(t_mask, beta, 0.0)
-    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
-    chunk_scores_2_first = (
-        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
-        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
-    )
-    scores_2 = kl.only_seen(scores_2, 1, True).to(T)
-    hopper.store_tile(chunk_scores_2_first, chunk_scores_2_stride_2, scores_2)
-    chunk_scores_3_first = (
-        chunk_scores_3_ptr + (cu // tile_t + b + chunk) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
-        + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
-    )
-    coupling = kl.only_seen(scores, 1, True)
-    scores = coupling.to(T)
-    hopper.store_tile(chunk_scores_3_first, chunk_scores_3_stride_2, scores)
-    chunk_inverse_2_first = (
-        chunk_inverse_2_ptr + (cu // tile_t + b + chunk) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
-        + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
-    )
-    coupling = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0) * coupling
-    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
-    hopper.store_tile(chunk_inverse_2_first, chunk_inverse_2_stride_2, inverse)
-    hopper.close_ring(keys)
 
 
 @gluon.jit(do_not_specialize=["N"])
@@ -3525,9 +3151,9 @@ def kimi_delta_attention_backward_dq_tokens_row(
     readout_4_stride_0, readout_4_stride_1,
     h_tiles, H, D, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr,
-    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
@@ -3538,39 +3164,32 @@ def kimi_delta_attention_backward_dq_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
-    t9_2_offset = t * t9_2_stride_0 + h * t9_2_stride_1
-    d_shift = t9_2_offset % PEEL
-    d_mask, d_tile = kl.peel(mask, 0, d, d_shift, kl.multiple_of(D, ALIGN), PEEL)
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
-        q_offset = t * q_stride_0 + h * q_stride_1
         d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_sector * q_stride_2
         kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_offset = t * k_stride_0 + h * k_stride_1
-        k_ptrs = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_sector * k_stride_2
         kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    t9_2_ptrs = t9_2_ptr + kl.multiple_of(t9_2_offset, ROW_ALIGN) + d * t9_2_stride_2
-    t9_2 = kl.load_row(t9_2_ptrs, t_mask & h_mask & (t < cu), d_tile, "").to(tl.float32)
+    t9_2_ptrs = t9_2_ptr + kl.multiple_of(t * t9_2_stride_0 + h * t9_2_stride_1, ALIGN) + d * t9_2_stride_2
+    t9_2 = tl.load(t9_2_ptrs, t_mask & h_mask & d_mask & (t < cu)).to(tl.float32)
 
     # let query = q[t, h, d] * t6
-    q_offset = t * q_stride_0 + h * q_stride_1
-    q_ptrs = q_ptr + kl.multiple_of(q_offset, ROW_ALIGN) + d * q_stride_2
-    q = kl.load_row(q_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT).to(tl.float32)
+    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+    q_mask = t_mask & h_mask & d_mask & (t < cu)
+    q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
     readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
     readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & (t < cu))
-    dkey_2_ptrs = (
-        dkey_2_ptr + kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ROW_ALIGN) + d * dkey_2_stride_2
-    )
-    dkey_2 = kl.load_row(dkey_2_ptrs, t_mask & h_mask & (t < cu), d_tile, "").to(tl.float32)
+    dkey_2_ptrs = dkey_2_ptr + kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ALIGN) + d * dkey_2_stride_2
+    dkey_2 = tl.load(dkey_2_ptrs, t_mask & h_mask & d_mask & (t < cu)).to(tl.float32)
 
     # let key = k[t, h, d] * t3
-    k_offset = t * k_stride_0 + h * k_stride_1
-    k_ptrs = k_ptr + kl.multiple_of(k_offset, ROW_ALIGN) + d * k_stride_2
-    k = kl.load_row(k_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT).to(tl.float32)
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+    k_mask = t_mask & h_mask & d_mask & (t < cu)
+    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
     readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1
     readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask & (t < cu))
 
@@ -3590,19 +3209,17 @@ def kimi_delta_attention_backward_dq_tokens_row(
     t2 = tl.rsqrt(total_2 + 1e-06)
     if HAS_DQ:
         # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ROW_ALIGN) + d * dq_stride_2
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d * dq_stride_2
         dq = (dquery * t5 if normalise else dquery) + -t10 if normalise else dquery
-        dq_out = tl.where(t < cu, dq, 0.0).to(T)
-        kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
+        tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
     if HAS_DK:
         # dk[t, h, d] = dkey * t3 + t12
-        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ROW_ALIGN) + d * dk_stride_2
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d * dk_stride_2
         if normalise:
             dk = (dkey_2 * t2 if normalise else dkey_2) + -(0.5 * readout_4 * t2 * t2 * t2 * (2.0 * k))
         else:
             dk = dkey_2
-        dk_out = tl.where(t < cu, dk, 0.0).to(T)
-        kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
+        tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -4693,61 +4310,64 @@ def kimi_delta_attention_backward_dg_tokens_row_flat(
 
 @triton.jit(do_not_specialize=["N", "B"])
 def kimi_delta_attention_backward_dg_tokens_row_flat_2(
-    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, dbeta_ptr, t9_ptr, readout_2_ptr, dkey_ptr,
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, dbeta_ptr, readout_2_ptr, t9_ptr, dkey_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    dbeta_stride_0, dbeta_stride_1,
+    dbeta_stride_0, dbeta_stride_1, readout_2_stride_0, readout_2_stride_1,
     t9_stride_0, t9_stride_1, t9_stride_2,
-    readout_2_stride_0, readout_2_stride_1,
     dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    D, N, B,
-    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
-    HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
-    HAS_DK: tl.constexpr,
+    h_tiles, H, D, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dbeta, dq, dk."""
-    pid_t_h = tl.program_id(0).to(INT)
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
-    t_h_mask = t_h < N * H
-    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
-    d_shift = t_h * t9_stride_1 % PEEL
-    d_mask, d_tile = kl.peel(mask, 0, d, d_shift, kl.multiple_of(D, ALIGN), PEEL)
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // h_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+    t_mask = t < N
+    pid_h = pid % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, :] * 16
-        q_ptrs = q_ptr + kl.multiple_of(t_h * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs = k_ptr + kl.multiple_of(t_h * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    readout_2 = tl.load(readout_2_ptr + t_h * readout_2_stride_1, t_h_mask)
-    t9_ptrs = t9_ptr + kl.multiple_of(t_h * t9_stride_1, ROW_ALIGN) + d * t9_stride_2
-    t9 = kl.load_row(t9_ptrs, t_h_mask, d_tile, "")
+    readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
+    readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu))
+    t9_ptrs = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d * t9_stride_2
+    t9 = tl.load(t9_ptrs, t_mask & h_mask & d_mask & (t < cu))
 
     # let query = q[t, h, d] * t6
-    q_ptrs = q_ptr + kl.multiple_of(t_h * q_stride_1, ROW_ALIGN) + d * q_stride_2
-    q = kl.load_row(q_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
-    dkey_ptrs = dkey_ptr + kl.multiple_of(t_h * dkey_stride_1, ROW_ALIGN) + d * dkey_stride_2
-    dkey = kl.load_row(dkey_ptrs, t_h_mask, d_tile, "")
+    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+    q_mask = t_mask & h_mask & d_mask & (t < cu)
+    q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+    dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d * dkey_stride_2
+    dkey = tl.load(dkey_ptrs, t_mask & h_mask & d_mask & (t < cu))
 
     # let key = k[t, h, d] * t3
-    k_ptrs = k_ptr + kl.multiple_of(t_h * k_stride_1, ROW_ALIGN) + d * k_stride_2
-    k = kl.load_row(k_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+    k_mask = t_mask & h_mask & d_mask & (t < cu)
+    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
-    total, total_2 = kl.sum_both(tl.where(d_mask, t9 * q, 0.0), tl.where(d_mask, q * q, 0.0), 1)
+    total, total_2 = kl.sum_both(tl.where(d_mask, t9 * q, 0.0), tl.where(d_mask, q * q, 0.0), 2)
 
     # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-    total_3, total_4 = kl.sum_both(tl.where(d_mask, dkey * k, 0.0), tl.where(d_mask, k * k, 0.0), 1)
+    total_3, total_4 = kl.sum_both(tl.where(d_mask, dkey * k, 0.0), tl.where(d_mask, k * k, 0.0), 2)
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
     t5 = tl.rsqrt(total_2 + 1e-06)
@@ -4765,19 +4385,18 @@ def kimi_delta_attention_backward_dg_tokens_row_flat_2(
     t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t4)
-        dbeta_out = tl.where(t_h // H < cu, readout_2, 0.0).to(U)
-        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
+        dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+        tl.store(dbeta_ptrs, tl.where(t < cu, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
     if HAS_DQ:
         # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
-        dq_ptrs = dq_ptr + kl.multiple_of(t_h * dq_stride_1, ROW_ALIGN) + d * dq_stride_2
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d * dq_stride_2
         dq = (-t10 if normalise else 0.0) + (dquery * t5 if normalise else dquery)
-        dq_out = tl.where(t_h // H < cu, dq, 0.0).to(T)
-        kl.store_row(dq_ptrs, dq_out, t_h_mask, d_tile, EVICT_STORES)
+        tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
     if HAS_DK:
         # dk[t, h, d] = dkey * t3 + t12
-        dk_ptrs = dk_ptr + kl.multiple_of(t_h * dk_stride_1, ROW_ALIGN) + d * dk_stride_2
-        dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-        kl.store_row(dk_ptrs, dk_out, t_h_mask, d_tile, EVICT_STORES)
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d * dk_stride_2
+        dk_out = tl.where(t < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+        tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -4792,56 +4411,70 @@ def kimi_delta_attention_backward_dg_tokens_flat(
     dbeta_stride_0, dbeta_stride_1, readout_2_stride_0, readout_2_stride_1,
     t9_stride_0, t9_stride_1, t9_stride_2,
     dkey_stride_0, dkey_stride_1, dkey_stride_2,
-    D, N, B,
-    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    h_tiles, H, D, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
     D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
     ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dbeta, dq, dk."""
-    pid_t_h = tl.program_id(0).to(INT)
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
-    t_h_mask = t_h < N * H
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // h_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+    t_mask = t < N
+    pid_h = pid % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
     if OVERLAP == "prefetch":
-        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
-        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, :] * 16
-        q_ptrs_2 = q_ptr + kl.multiple_of(t_h * q_stride_1, ALIGN) + d_sector * q_stride_2
-        kl.prefetch(q_ptrs_2, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
-        k_ptrs_2 = k_ptr + kl.multiple_of(t_h * k_stride_1, ALIGN) + d_sector * k_stride_2
-        kl.prefetch(k_ptrs_2, t_h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
+        q_offset = t * q_stride_0 + h * q_stride_1
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_offset = t * k_stride_0 + h * k_stride_1
+        k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    readout_2 = tl.load(readout_2_ptr + t_h * readout_2_stride_1, t_h_mask)
-    total_acc = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
-    total_acc_3 = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
-    total_acc_4 = tl.zeros((BLOCK_T_H, BLOCK_D), tl.float32)
-    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_shift = t_h * t9_stride_1 % PEEL
-    t_h_multiple_of = kl.multiple_of(t_h * t9_stride_1, ROW_ALIGN)
+    readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
+    readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask & (t < cu))
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+    total_acc_4 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    t9_offset = t * t9_stride_0 + h * t9_stride_1
+    d_shift = t9_offset % PEEL
+    t_multiple_of = kl.multiple_of(t9_offset, ROW_ALIGN)
     t9_offset = d_lanes * t9_stride_2
-    t_h_multiple_of_2 = kl.multiple_of(t_h * q_stride_1, ROW_ALIGN)
+    t9_mask = t_mask & h_mask & (t < cu)
+    q_offset = t * q_stride_0 + h * q_stride_1
+    t_multiple_of_2 = kl.multiple_of(q_offset, ROW_ALIGN)
     q_offset = d_lanes * q_stride_2
-    t_h_multiple_of_3 = kl.multiple_of(t_h * dkey_stride_1, ROW_ALIGN)
+    q_mask = t_mask & h_mask & (t < cu)
+    t_multiple_of_3 = kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ROW_ALIGN)
     dkey_offset = d_lanes * dkey_stride_2
-    t_h_multiple_of_4 = kl.multiple_of(t_h * k_stride_1, ROW_ALIGN)
+    dkey_mask = t_mask & h_mask & (t < cu)
+    k_offset = t * k_stride_0 + h * k_stride_1
+    t_multiple_of_4 = kl.multiple_of(k_offset, ROW_ALIGN)
     k_offset = d_lanes * k_stride_2
+    k_mask = t_mask & h_mask & (t < cu)
     for d_start in tl.range(0, kl.multiple_of(D, ALIGN) + (PEEL - 1), BLOCK_D, num_stages=STAGES):
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
         d_mask, d_tile = kl.peel(d_test, d_start, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
-        t9_ptrs = t9_ptr + (t_h_multiple_of + d_start * t9_stride_2) + t9_offset
-        t9 = kl.load_row(t9_ptrs, t_h_mask, d_tile, "")
+        t9_ptrs = t9_ptr + (t_multiple_of + d_start * t9_stride_2) + t9_offset
+        t9 = kl.load_row(t9_ptrs, t9_mask, d_tile, "")
 
         # let query = q[t, h, d] * t6
-        q_ptrs = q_ptr + (t_h_multiple_of_2 + d_start * q_stride_2) + q_offset
-        q = kl.load_row(q_ptrs, t_h_mask, d_tile, "").to(tl.float32)
-        dkey_ptrs = dkey_ptr + (t_h_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
-        dkey = kl.load_row(dkey_ptrs, t_h_mask, d_tile, "")
+        q_ptrs = q_ptr + (t_multiple_of_2 + d_start * q_stride_2) + q_offset
+        q = kl.load_row(q_ptrs, q_mask, d_tile, "").to(tl.float32)
+        dkey_ptrs = dkey_ptr + (t_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
+        dkey = kl.load_row(dkey_ptrs, dkey_mask, d_tile, "")
 
         # let key = k[t, h, d] * t3
-        k_ptrs = k_ptr + (t_h_multiple_of_4 + d_start * k_stride_2) + k_offset
-        k = kl.load_row(k_ptrs, t_h_mask, d_tile, "").to(tl.float32)
+        k_ptrs = k_ptr + (t_multiple_of_4 + d_start * k_stride_2) + k_offset
+        k = kl.load_row(k_ptrs, k_mask, d_tile, "").to(tl.float32)
 
         # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
         total_acc = tl.where(d_mask, total_acc + t9 * q, total_acc)
@@ -4854,10 +4487,10 @@ def kimi_delta_attention_backward_dg_tokens_flat(
 
         # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
         total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
-    total_3 = tl.sum(total_acc_3, 1, keep_dims=True)
-    total_4 = tl.sum(total_acc_4, 1, keep_dims=True)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
+    total_4 = tl.sum(total_acc_4, 2, keep_dims=True)
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
     t5 = tl.rsqrt(total_2 + 1e-06)
@@ -4865,21 +4498,21 @@ def kimi_delta_attention_backward_dg_tokens_flat(
     # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
     t2 = tl.rsqrt(total_4 + 1e-06)
     for d_start in tl.range(0, kl.multiple_of(D, ALIGN) + (PEEL - 1), BLOCK_D, num_stages=STAGES):
-        q_ptrs = q_ptr + (t_h_multiple_of_2 + d_start * q_stride_2) + q_offset
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
+        q_ptrs = q_ptr + (t_multiple_of_2 + d_start * q_stride_2) + q_offset
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
         _, d_tile = kl.peel(d_test, d_start, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
 
         # let query = q[t, h, d] * t6
-        q = kl.load_row(q_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
-        t9_ptrs = t9_ptr + (t_h_multiple_of + d_start * t9_stride_2) + t9_offset
-        t9 = kl.load_row(t9_ptrs, t_h_mask, d_tile, "")
+        q = kl.load_row(q_ptrs, q_mask, d_tile, EVICT).to(tl.float32)
+        t9_ptrs = t9_ptr + (t_multiple_of + d_start * t9_stride_2) + t9_offset
+        t9 = kl.load_row(t9_ptrs, t9_mask, d_tile, "")
 
         # let key = k[t, h, d] * t3
-        k_ptrs = k_ptr + (t_h_multiple_of_4 + d_start * k_stride_2) + k_offset
-        k = kl.load_row(k_ptrs, t_h_mask, d_tile, EVICT).to(tl.float32)
-        dkey_ptrs = dkey_ptr + (t_h_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
-        dkey = kl.load_row(dkey_ptrs, t_h_mask, d_tile, "")
+        k_ptrs = k_ptr + (t_multiple_of_4 + d_start * k_stride_2) + k_offset
+        k = kl.load_row(k_ptrs, k_mask, d_tile, EVICT).to(tl.float32)
+        dkey_ptrs = dkey_ptr + (t_multiple_of_3 + d_start * dkey_stride_2) + dkey_offset
+        dkey = kl.load_row(dkey_ptrs, dkey_mask, d_tile, "")
 
         # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
         t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q)
@@ -4892,42 +4525,104 @@ def kimi_delta_attention_backward_dg_tokens_flat(
         if HAS_DQ:
             # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
             dq_ptrs = (
-                dq_ptr + (kl.multiple_of(t_h * dq_stride_1, ROW_ALIGN) + d_start * dq_stride_2) + d_lanes * dq_stride_2
+                dq_ptr + (kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ROW_ALIGN) + d_start * dq_stride_2)
+                + d_lanes * dq_stride_2
             )
             dq = (-t10 if normalise else 0.0) + (dquery * t5 if normalise else dquery)
-            dq_out = tl.where(t_h // H < cu, dq, 0.0).to(T)
-            kl.store_row(dq_ptrs, dq_out, t_h_mask, d_tile, EVICT_STORES)
+            dq_out = tl.where(t < cu, dq, 0.0).to(T)
+            kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
         if HAS_DK:
             # dk[t, h, d] = dkey * t3 + t12
             dk_ptrs = (
-                dk_ptr + (kl.multiple_of(t_h * dk_stride_1, ROW_ALIGN) + d_start * dk_stride_2) + d_lanes * dk_stride_2
+                dk_ptr + (kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ROW_ALIGN) + d_start * dk_stride_2)
+                + d_lanes * dk_stride_2
             )
-            dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-            kl.store_row(dk_ptrs, dk_out, t_h_mask, d_tile, EVICT_STORES)
+            dk_out = tl.where(t < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+            kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
     if HAS_DBETA:
         # dbeta[t, h] = sum(e: dchange * t4)
-        dbeta_out = tl.where(t_h // H < cu, readout_2, 0.0).to(U)
-        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
+        dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+        tl.store(dbeta_ptrs, tl.where(t < cu, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["B", "N", "split_t"])
-def kimi_delta_attention_backward_dg_split_flat(
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_dg_tokens_row(
     g_ptr, cu_ptr, dg_ptr, readout_ptr,
     g_stride_0, g_stride_1, g_stride_2,
     cu_stride_0,
     dg_stride_0, dg_stride_1, dg_stride_2,
     readout_stride_0, readout_stride_1, readout_stride_2,
-    t_part_tiles, h_d_tiles, H, D, B, N, split_t,
-    INT: tl.constexpr, BLOCK_H_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_H_D: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    d_tiles, h_tiles, H, D, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, FIRST_WAVE: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_D: tl.constexpr, D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    PEEL: tl.constexpr, EVICT: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dg."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // d_tiles // h_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+    t_mask = t < N
+    pid_h = pid // d_tiles % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    pid_d = pid % d_tiles
+    if OVERLAP == "prefetch":
+        if tl.program_id(0).to(INT) < FIRST_WAVE:
+            kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0) & (pid_d == 0))
+            g_offset = t * g_stride_0 + h * g_stride_1
+            d_sector = pid_d * BLOCK_D + tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+            g_ptrs = g_ptr + kl.multiple_of(g_offset, ALIGN) + d_sector * g_stride_2
+            kl.prefetch(g_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    d_shift = t * readout_stride_0 + h * readout_stride_1
+    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    readout_ptrs = (
+        readout_ptr + (kl.multiple_of(d_shift, ROW_ALIGN) + pid_d * BLOCK_D * readout_stride_2)
+        + d_lanes * readout_stride_2
+    )
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    d_shift = d_shift % PEEL
+    _, d_tile = kl.peel(d_test, pid_d * BLOCK_D, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
+    readout = kl.load_row(readout_ptrs, t_mask & h_mask & (t < cu), d_tile, "")
+
+    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+    g_offset = t * g_stride_0 + h * g_stride_1
+    g_ptrs = g_ptr + (kl.multiple_of(g_offset, ROW_ALIGN) + pid_d * BLOCK_D * g_stride_2) + d_lanes * g_stride_2
+    g = kl.load_row(g_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT)
+    if HAS_DG:
+        # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+        dg_ptrs = (
+            dg_ptr + (kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ROW_ALIGN) + pid_d * BLOCK_D * dg_stride_2)
+            + d_lanes * dg_stride_2
+        )
+        dg = tl.where(t < cu, readout * tl.exp(g), 0.0)
+        kl.store_row(dg_ptrs, dg, t_mask & h_mask, d_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def kimi_delta_attention_backward_dg_split(
+    g_ptr, cu_ptr, dg_ptr, readout_ptr,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    t_part_tiles, b_tiles, d_tiles, H, D, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
     EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
 ):
-    """Several programs share each row, with adjacent dimensions taken as one. Writes dg."""
+    """Several programs share each row. Writes dg."""
     pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // h_d_tiles
-    pid_h_d = pid // t_part_tiles % h_d_tiles
-    h_d = pid_h_d * BLOCK_H_D + tl.arange(0, BLOCK_H_D).to(INT)[None, :]
-    h_d_mask = (h_d < kl.multiple_of(H * D, ALIGN)) | EVEN_H_D
+    pid_d = pid // t_part_tiles // b_tiles
+    pid_h = pid_d // d_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    pid_d = pid_d % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
@@ -4940,12 +4635,12 @@ def kimi_delta_attention_backward_dg_split_flat(
         t_hi = tl.where(b < B, cu_next, N)
         t_first = cu + t_part * BLOCK_T
         for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
             t_mask = t < t_hi
             if HAS_DG:
                 # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN_2) + h_d * dg_stride_2
-                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_d_mask, eviction_policy=EVICT_STORES)
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
         return
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
     cu_next_index = b + 1
@@ -4954,24 +4649,25 @@ def kimi_delta_attention_backward_dg_split_flat(
     t_hi = tl.where(b < B, cu_next, N)
     t_first = cu + t_part * BLOCK_T
     for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = t < t_hi
-        readout_ptrs = readout_ptr + kl.multiple_of(t * readout_stride_0, ALIGN) + h_d * readout_stride_2
-        readout = tl.load(readout_ptrs, t_mask & h_d_mask)
+        readout_ptrs = (
+            readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN) + d * readout_stride_2
+        )
+        readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask)
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0, ALIGN) + h_d * g_stride_2
-        g = tl.load(g_ptrs, t_mask & h_d_mask, eviction_policy=EVICT)
+        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d * g_stride_2
+        g = tl.load(g_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT)
         if HAS_DG:
             # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0, ALIGN) + h_d * dg_stride_2
-            tl.store(
-                dg_ptrs, tl.where(b < B, readout * tl.exp(g), 0.0), t_mask & h_d_mask, eviction_policy=EVICT_STORES
-            )
+            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d * dg_stride_2
+            dg = tl.where(b < B, readout * tl.exp(g), 0.0)
+            tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
-def kimi_delta_attention_backward_dg_split_flat_2(
+def kimi_delta_attention_backward_dg_split_2(
     q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, dbeta_ptr, readout_2_ptr, t9_ptr, dkey_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
@@ -4988,7 +4684,7 @@ def kimi_delta_attention_backward_dg_split_flat_2(
     EVEN_D: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr,
     EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Several programs share each row, with adjacent dimensions taken as one. Writes dbeta, dq, dk."""
+    """Several programs share each row. Writes dbeta, dq, dk."""
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_part_tiles // b_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
@@ -5125,6 +4821,324 @@ def kimi_delta_attention_backward_dg_split_flat_2(
                 dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
                 dk_out = tl.where(b < B, t12 + (dkey_2 * t2 if normalise else dkey_2), 0.0).to(T)
                 tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def kimi_delta_attention_backward_dg_row(
+    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_ptr, readout_2_ptr, t9_ptr, dkey_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    readout_2_stride_0, readout_2_stride_1,
+    t9_stride_0, t9_stride_1, t9_stride_2,
+    dkey_stride_0, dkey_stride_1, dkey_stride_2,
+    t_part_tiles, b_tiles, H, D, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dg, dbeta, dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t4)
+                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+                tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+            if HAS_DQ:
+                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < t_hi
+        readout_ptrs = (
+            readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN) + d * readout_stride_2
+        )
+        readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d * g_stride_2
+        g = tl.load(g_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT)
+        readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
+        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask)
+        t9_ptrs = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d * t9_stride_2
+        t9 = tl.load(t9_ptrs, t_mask & h_mask & d_mask)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+        dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d * dkey_stride_2
+        dkey = tl.load(dkey_ptrs, t_mask & h_mask & d_mask)
+
+        # let key = k[t, h, d] * t3
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+        total, total_2 = kl.sum_both(tl.where(d_mask, t9 * q, 0.0), tl.where(d_mask, q * q, 0.0), 2)
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        total_3, total_4 = kl.sum_both(tl.where(d_mask, dkey * k, 0.0), tl.where(d_mask, k * k, 0.0), 2)
+
+        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+        t5 = tl.rsqrt(total_2 + 1e-06)
+
+        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+        t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q)
+
+        # let dquery = t9 * scale
+        dquery = t9 * scale
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        t2 = tl.rsqrt(total_4 + 1e-06)
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
+        if HAS_DG:
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d * dg_stride_2
+            dg = tl.where(b < B, readout * tl.exp(g), 0.0)
+            tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DBETA:
+            # dbeta[t, h] = sum(e: dchange * t4)
+            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+            tl.store(dbeta_ptrs, tl.where(b < B, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        if HAS_DQ:
+            # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq = dquery * t5 if normalise else dquery
+            dq_out = tl.where(b < B, (-t10 if normalise else 0.0) + dq, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DK:
+            # dk[t, h, d] = dkey * t3 + t12
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk_out = tl.where(b < B, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def kimi_delta_attention_backward_dg_looped(
+    q_ptr, k_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_ptr, t9_ptr, dkey_ptr, readout_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    readout_stride_0, readout_stride_1, readout_stride_2,
+    t9_stride_0, t9_stride_1, t9_stride_2,
+    dkey_stride_0, dkey_stride_1, dkey_stride_2,
+    readout_2_stride_0, readout_2_stride_1,
+    t_part_tiles, b_tiles, H, D, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DG: tl.constexpr, ALIGN_2: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, HAS_DBETA: tl.constexpr,
+    U: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dg, dbeta, dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+                t_mask = t < t_hi
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN_2) + d * dg_stride_2
+                    tl.store(dg_ptrs, tl.cast(0.0, tl.float32), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+                if HAS_DQ:
+                    # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    tl.store(
+                        dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+                if HAS_DK:
+                    # dk[t, h, d] = dkey * t3 + t12
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    tl.store(
+                        dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t4)
+                dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+                tl.store(dbeta_ptrs, tl.cast(0.0, tl.float32).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            readout_ptrs = (
+                readout_ptr + kl.multiple_of(t * readout_stride_0 + h * readout_stride_1, ALIGN)
+                + d_2 * readout_stride_2
+            )
+            readout = tl.load(readout_ptrs, t_mask & h_mask & d_mask_2)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            g_ptrs = g_ptr + kl.multiple_of(t * g_stride_0 + h * g_stride_1, ALIGN) + d_2 * g_stride_2
+            g = tl.load(g_ptrs, t_mask & h_mask & d_mask_2)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & h_mask & d_mask_2).to(tl.float32)
+            t9_ptrs_2 = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d_2 * t9_stride_2
+            t9_2 = tl.load(t9_ptrs_2, t_mask & h_mask & d_mask_2)
+
+            # let key = k[t, h, d] * t3
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & h_mask & d_mask_2).to(tl.float32)
+            dkey_ptrs_2 = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d_2 * dkey_stride_2
+            dkey_2 = tl.load(dkey_ptrs_2, t_mask & h_mask & d_mask_2)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+                t9_ptrs = t9_ptr + kl.multiple_of(t * t9_stride_0 + h * t9_stride_1, ALIGN) + d * t9_stride_2
+                t9 = tl.load(t9_ptrs, t_mask & h_mask & d_mask)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
+                dkey_ptrs = dkey_ptr + kl.multiple_of(t * dkey_stride_0 + h * dkey_stride_1, ALIGN) + d * dkey_stride_2
+                dkey = tl.load(dkey_ptrs, t_mask & h_mask & d_mask)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
+
+                # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+                total_acc = tl.where(d_mask, total_acc + t9 * q, total_acc)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + q * q, total_acc_2)
+
+                # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+                total_acc_3 = tl.where(d_mask, total_acc_3 + dkey * k, total_acc_3)
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
+            total = tl.sum(total_acc, 2, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 2, keep_dims=True)
+            total_4 = tl.sum(total_acc_4, 2, keep_dims=True)
+
+            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+            t5 = tl.rsqrt(total_2 + 1e-06)
+
+            # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+            t10 = 0.5 * (total * scale) * t5 * t5 * t5 * (2.0 * q_2)
+
+            # let dquery = t9 * scale
+            dquery = t9_2 * scale
+
+            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+            t2 = tl.rsqrt(total_4 + 1e-06)
+
+            # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+            t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k_2)) if normalise else 0.0
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + kl.multiple_of(t * dg_stride_0 + h * dg_stride_1, ALIGN) + d_2 * dg_stride_2
+                dg = tl.where(b < B, readout * tl.exp(g), 0.0)
+                tl.store(dg_ptrs, dg, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            if HAS_DQ:
+                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = dquery * t5 if normalise else dquery
+                dq_out = tl.where(b < B, (-t10 if normalise else 0.0) + dq, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk_out = tl.where(b < B, t12 + (dkey_2 * t2 if normalise else dkey_2), 0.0).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < t_hi
+        readout_2_ptrs = readout_2_ptr + t * readout_2_stride_0 + h * readout_2_stride_1
+        readout_2 = tl.load(readout_2_ptrs, t_mask & h_mask)
+        if HAS_DBETA:
+            # dbeta[t, h] = sum(e: dchange * t4)
+            dbeta_ptrs = dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1
+            tl.store(dbeta_ptrs, tl.where(b < B, readout_2, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
@@ -5792,365 +5806,6 @@ def kimi_delta_attention_backward_stepwise(
 
     # The program's other threads read this, or overwrite what it read.
     tl.debug_barrier()
-
-
-@triton.jit(do_not_specialize=["N", "B"])
-def kimi_delta_attention_backward_dk_tokens_row_flat(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
-    dchange_2_ptr, s_steps_ptr,
-    scale: tl.float32,
-    do_stride_0, do_stride_1, do_stride_2,
-    q_stride_0, q_stride_1, q_stride_2,
-    k_stride_0, k_stride_1, k_stride_2,
-    v_stride_0, v_stride_1, v_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    beta_stride_0, beta_stride_1, cu_stride_0,
-    dk_stride_0, dk_stride_1, dk_stride_2,
-    dg_stride_0, dg_stride_1, dg_stride_2,
-    dbeta_stride_0, dbeta_stride_1,
-    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
-    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
-    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    D, E, N, B,
-    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DK: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
-):
-    """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
-    Writes dk, dg, dbeta."""
-    pid_t_h = tl.program_id(0).to(INT)
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None, None]
-    t_h_mask = t_h < N * H
-    d = tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-    d_mask = (d < D) | EVEN_D
-    e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    if OVERLAP == "prefetch":
-        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        q_ptrs = q_ptr + t_h * q_stride_1 + d * q_stride_2
-        kl.prefetch(q_ptrs, t_h_mask & d_mask)
-        v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e_sector * v_stride_2
-        kl.prefetch(v_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        g_ptrs = g_ptr + t_h * g_stride_1 + d * g_stride_2
-        kl.prefetch(g_ptrs, t_h_mask & d_mask)
-        beta_ptrs = beta_ptr + t_h * beta_stride_1
-        kl.prefetch(beta_ptrs, t_h_mask)
-        k_ptrs = k_ptr + t_h * k_stride_1 + d * k_stride_2
-        kl.prefetch(k_ptrs, t_h_mask & d_mask)
-    kl.pdl_wait(OVERLAP)
-    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    ds_steps_ptrs = (
-        ds_steps_ptr + kl.multiple_of(t_h * ds_steps_stride_1 + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-    )
-    ds_steps = tl.load(ds_steps_ptrs, t_h_mask & d_mask & e_mask)
-
-    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-    do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e * do_stride_2
-    do = tl.load(do_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # let query = q[t, h, d] * t6
-    q_ptrs = q_ptr + t_h * q_stride_1 + d * q_stride_2
-    q = tl.load(q_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # let t4 = v[t, h, e] - sum(d: key * old)
-    v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
-    v = tl.load(v_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
-    readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
-    dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
-    dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
-
-    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-    g_ptrs = g_ptr + t_h * g_stride_1 + d * g_stride_2
-    g = tl.load(g_ptrs, t_h_mask & d_mask, eviction_policy=EVICT)
-    s_steps_ptrs = (
-        s_steps_ptr + kl.multiple_of(t_h * s_steps_stride_1 + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
-    )
-    s_steps = tl.load(s_steps_ptrs, t_h_mask & d_mask & e_mask)
-
-    # let change = beta[t, h] * t4
-    beta_ptrs = beta_ptr + t_h * beta_stride_1
-    beta = tl.load(beta_ptrs, t_h_mask).to(tl.float32)
-
-    # let key = k[t, h, d] * t3
-    k_ptrs = k_ptr + t_h * k_stride_1 + d * k_stride_2
-    k = tl.load(k_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-    total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 1)
-    t5 = tl.rsqrt(total + 1e-06)
-
-    # let query = q[t, h, d] * t6
-    query = q * t5 if normalise else q
-
-    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-    t7 = ds_steps + do * scale * query
-
-    # let t4 = v[t, h, e] - sum(d: key * old)
-    t4 = v - readout_5
-
-    # let t8 = dchange * beta[t, h]
-    t7_term = tl.where(e_mask, t7 * t4 - dchange_2 * tl.exp(g) * s_steps, 0.0)
-    t8 = dchange_2 * beta
-
-    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-    t2 = tl.rsqrt(total_2 + 1e-06)
-
-    # let key = k[t, h, d] * t3
-    key = k * t2 if normalise else k
-
-    # let dold = t7 - t8 * key
-    dold = t7 - t8 * key
-    total, total_2 = kl.sum_both(t7_term, tl.where(e_mask, dold * s_steps, 0.0), 2)
-
-    # let dkey = sum(e: t11)
-    dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-
-    # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 1, keep_dims=True)
-    t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
-
-    # dbeta[t, h] = sum(e: dchange * t4)
-    total = tl.sum(tl.where(e_mask, dchange_2 * t4, 0.0), 2, keep_dims=True)
-    if HAS_DK:
-        # dk[t, h, d] = dkey * t3 + t12
-        dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-        tl.store(dk_ptr + t_h * dk_stride_1 + d * dk_stride_2, dk_out, t_h_mask & d_mask, eviction_policy=EVICT_STORES)
-    if HAS_DG:
-        # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-        dg = tl.where(t_h // H < cu, total_2 * tl.exp(g), 0.0)
-        tl.store(dg_ptr + t_h * dg_stride_1 + d * dg_stride_2, dg, t_h_mask & d_mask, eviction_policy=EVICT_STORES)
-    if HAS_DBETA:
-        # dbeta[t, h] = sum(e: dchange * t4)
-        dbeta_out = tl.where(t_h // H < cu, total, 0.0).to(U)
-        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["N", "B"])
-def kimi_delta_attention_backward_dk_tokens_flat(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, dchange_2_ptr, readout_5_ptr,
-    ds_steps_ptr, s_steps_ptr,
-    scale: tl.float32,
-    do_stride_0, do_stride_1, do_stride_2,
-    q_stride_0, q_stride_1, q_stride_2,
-    k_stride_0, k_stride_1, k_stride_2,
-    v_stride_0, v_stride_1, v_stride_2,
-    g_stride_0, g_stride_1, g_stride_2,
-    beta_stride_0, beta_stride_1, cu_stride_0,
-    dk_stride_0, dk_stride_1, dk_stride_2,
-    dg_stride_0, dg_stride_1, dg_stride_2,
-    dbeta_stride_0, dbeta_stride_1,
-    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
-    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    D, E, N, B,
-    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, normalise: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr,
-    HAS_DBETA: tl.constexpr, U: tl.constexpr,
-):
-    """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dk, dg, dbeta."""
-    pid_t_h = tl.program_id(0).to(INT)
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None, None]
-    t_h_mask = t_h < N * H
-    if OVERLAP == "prefetch":
-        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
-        d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-        d_mask_2 = d_2 < D
-        kl.prefetch(q_ptr + t_h * q_stride_1 + d_2 * q_stride_2, t_h_mask & d_mask_2)
-        kl.prefetch(k_ptr + t_h * k_stride_1 + d_2 * k_stride_2, t_h_mask & d_mask_2)
-    kl.pdl_wait(OVERLAP)
-    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
-    total_acc_3 = tl.zeros((BLOCK_T_H, BLOCK_D, 1), tl.float32)
-    total_acc_4 = tl.zeros((BLOCK_T_H, BLOCK_D, 1), tl.float32)
-    for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-        d_mask = d < D
-
-        # let query = q[t, h, d] * t6
-        q = tl.load(q_ptr + t_h * q_stride_1 + d * q_stride_2, t_h_mask & d_mask).to(tl.float32)
-
-        # let key = k[t, h, d] * t3
-        k = tl.load(k_ptr + t_h * k_stride_1 + d * k_stride_2, t_h_mask & d_mask).to(tl.float32)
-
-        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-        total_acc_3 = tl.where(d_mask, total_acc_3 + q * q, total_acc_3)
-
-        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-        total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
-    total_3 = tl.sum(total_acc_3, 1, keep_dims=True)
-    total_4 = tl.sum(total_acc_4, 1, keep_dims=True)
-    total_acc_3 = tl.zeros((BLOCK_T_H, 1, BLOCK_E), tl.float32)
-    for e_start_2 in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-        e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
-        dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
-
-        # let t4 = v[t, h, e] - sum(d: key * old)
-        v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
-        v = tl.load(v_ptrs, t_h_mask & e_mask).to(tl.float32)
-        readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
-        readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
-        t4 = v - readout_5
-
-        # dbeta[t, h] = sum(e: dchange * t4)
-        total_acc_3 = tl.where(e_mask, total_acc_3 + dchange_2 * t4, total_acc_3)
-    total_5 = tl.sum(total_acc_3, 2, keep_dims=True)
-    total_acc_3 = tl.zeros((BLOCK_T_H, BLOCK_D, 1), tl.float32)
-
-    # let change = beta[t, h] * t4
-    beta = tl.load(beta_ptr + t_h * beta_stride_1, t_h_mask).to(tl.float32)
-
-    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-    ds_steps_offset = t_h * ds_steps_stride_1
-    s_steps_offset = t_h * s_steps_stride_1
-    t5 = tl.rsqrt(total_3 + 1e-06)
-    for d_start in range(0, D, BLOCK_D):
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-        d_mask = d < D
-
-        # let key = k[t, h, d] * t3
-        k = tl.load(k_ptr + t_h * k_stride_1 + d * k_stride_2, t_h_mask & d_mask).to(tl.float32)
-        total_acc = tl.zeros((BLOCK_T_H, BLOCK_D, BLOCK_E), tl.float32)
-
-        # let query = q[t, h, d] * t6
-        q = tl.load(q_ptr + t_h * q_stride_1 + d * q_stride_2, t_h_mask & d_mask).to(tl.float32)
-
-        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        g = tl.load(g_ptr + t_h * g_stride_1 + d * g_stride_2, t_h_mask & d_mask)
-
-        # let query = q[t, h, d] * t6
-        query = q * t5 if normalise else q
-        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-            ds_steps_ptrs = (
-                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-            )
-            ds_steps = tl.load(ds_steps_ptrs, t_h_mask & d_mask & e_mask)
-
-            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-            do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e * do_stride_2
-            do = tl.load(do_ptrs, t_h_mask & e_mask).to(tl.float32)
-
-            # let t4 = v[t, h, e] - sum(d: key * old)
-            v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
-            v = tl.load(v_ptrs, t_h_mask & e_mask).to(tl.float32)
-            readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
-            readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
-            dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
-            dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
-            s_steps_ptrs = (
-                s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
-            )
-            s_steps = tl.load(s_steps_ptrs, t_h_mask & d_mask & e_mask)
-
-            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-            t7 = ds_steps + do * scale * query
-
-            # let t4 = v[t, h, e] - sum(d: key * old)
-            t4 = v - readout_5
-            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
-        total = tl.sum(total_acc, 2, keep_dims=True)
-
-        # let dkey = sum(e: t11)
-        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-
-        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-        total_acc_3 = tl.where(d_mask, total_acc_3 + dkey * k, total_acc_3)
-    total_3 = tl.sum(total_acc_3, 1, keep_dims=True)
-
-    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-    t2 = tl.rsqrt(total_4 + 1e-06)
-    for d_start in range(0, D, BLOCK_D):
-        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-        d_mask = d < D
-
-        # let key = k[t, h, d] * t3
-        k_ptrs = k_ptr + t_h * k_stride_1 + d * k_stride_2
-        k = tl.load(k_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-
-        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        g_ptrs = g_ptr + t_h * g_stride_1 + d * g_stride_2
-        g = tl.load(g_ptrs, t_h_mask & d_mask, eviction_policy=EVICT)
-        total_acc = tl.zeros((BLOCK_T_H, BLOCK_D, BLOCK_E), tl.float32)
-        total_acc_2 = tl.zeros((BLOCK_T_H, BLOCK_D, BLOCK_E), tl.float32)
-
-        # let query = q[t, h, d] * t6
-        q_ptrs = q_ptr + t_h * q_stride_1 + d * q_stride_2
-        q = tl.load(q_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-        query = q * t5 if normalise else q
-
-        # let key = k[t, h, d] * t3
-        key = k * t2 if normalise else k
-        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-            ds_steps_ptrs = (
-                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-            )
-            ds_steps = tl.load(ds_steps_ptrs, t_h_mask & d_mask & e_mask)
-
-            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-            do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e * do_stride_2
-            do = tl.load(do_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-
-            # let t4 = v[t, h, e] - sum(d: key * old)
-            v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
-            v = tl.load(v_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-            readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
-            readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
-            dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
-            dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
-            s_steps_ptrs = (
-                s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
-            )
-            s_steps = tl.load(s_steps_ptrs, t_h_mask & d_mask & e_mask)
-
-            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-            t7 = ds_steps + do * scale * query
-
-            # let t4 = v[t, h, e] - sum(d: key * old)
-            t4 = v - readout_5
-            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
-
-            # let t8 = dchange * beta[t, h]
-            t8 = dchange_2 * beta
-
-            # let dold = t7 - t8 * key
-            dold = t7 - t8 * key
-
-            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-            total_acc_2 = tl.where(e_mask, total_acc_2 + dold * s_steps, total_acc_2)
-        total = tl.sum(total_acc, 2, keep_dims=True)
-        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-
-        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
-        t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
-
-        # let dkey = sum(e: t11)
-        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
-        if HAS_DK:
-            # dk[t, h, d] = dkey * t3 + t12
-            dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
-            tl.store(
-                dk_ptr + t_h * dk_stride_1 + d * dk_stride_2, dk_out, t_h_mask & d_mask, eviction_policy=EVICT_STORES
-            )
-        if HAS_DG:
-            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-            dg = tl.where(t_h // H < cu, total_2 * tl.exp(g), 0.0)
-            tl.store(dg_ptr + t_h * dg_stride_1 + d * dg_stride_2, dg, t_h_mask & d_mask, eviction_policy=EVICT_STORES)
-    if HAS_DBETA:
-        # dbeta[t, h] = sum(e: dchange * t4)
-        dbeta_out = tl.where(t_h // H < cu, total_5, 0.0).to(U)
-        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -7018,4 +6673,4 @@ def kimi_delta_attention_backward_dk_looped(
             tl.store(dbeta_ptrs, tl.where(b < B, total, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="4884797981c6")
+KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="8404edf78fe6")

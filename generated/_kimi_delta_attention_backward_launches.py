@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention_backward",
-    digest="4884797981c6",
+    digest="8404edf78fe6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -57,7 +57,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_chunks",
-            digest="83559b97dd83",
+            digest="4c05ccfdecd6",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256"
                 " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
@@ -144,7 +144,6 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
                 runtime.Knob(
                     "warps_1",
                     (2, 4, 8, 16),
@@ -152,7 +151,7 @@ DESCRIPTION = runtime.Description(
                         "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
                         " if config.variant_1 == 'chunked'"
                         " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
-                        " if config.variant_1 == 'chunked_staged' else 4"
+                        " if config.variant_1 == 'chunked_staged' else 2"
                     ),
                     group="_1",
                 ),
@@ -249,7 +248,6 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
-                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
                 runtime.Knob(
                     "warps_2",
                     (2, 4, 8, 16),
@@ -257,7 +255,7 @@ DESCRIPTION = runtime.Description(
                         "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
                         " if config.variant_2 == 'chunked'"
                         " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
-                        " if config.variant_2 == 'chunked_staged' else 4"
+                        " if config.variant_2 == 'chunked_staged' else 2"
                     ),
                     group="_2",
                 ),
@@ -288,7 +286,44 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob("stages", (1, 2, 3), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                        " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64"
+                        " and D % 8 == 0 and N > 0 and H > 0 and E > 0 and D > 0 and aligned.t4"
+                        " and stride1.t4 == 1 and describable(256, stride3.t4, bytes.t4)"
+                        " and stride2.t4 * bytes.t4 % 16 == 0"
+                        " and (span.t4 + 256 * stride3.t4) * bytes.t4 < 17179869184"
+                        " and (span.t4 * bytes.t4 >= 262144 or gpu.capability <= 90) and aligned.do"
+                        " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                        " and stride2.do * bytes.do % 16 == 0"
+                        " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                        " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.dchange"
+                        " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                        " and stride2.dchange * bytes.dchange % 16 == 0"
+                        " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                        " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90) and aligned.g"
+                        " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                        " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                        " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                        " and (gpu.shared_bytes - 32768 -"
+                        " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) + tile.t *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                        " bytes_of(T_OR_F32))) // max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                        " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1) >= 1 else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "variant_3",
                     ("tokens_row", "tokens", "row", "looped"),
@@ -498,153 +533,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "(('late' if cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 *"
                         " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
-                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
-                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
-                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
-                        " and aligned.q > 0 and stride3.q >= 0"
-                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                        " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
-                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
-                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
-                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
-                        " and aligned.q > 0 and stride3.q >= 0"
-                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                        " else next_power_of_2(D)) > 16384 * gpu.sms"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 *"
                         " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
-                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
-                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
-                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
-                        " and aligned.q > 0 and stride3.q >= 0"
-                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                        " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
-                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
-                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
-                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
-                        " and aligned.q > 0 and stride3.q >= 0"
-                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                        " else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_3 == 'tokens_row'"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_3 == 'tokens_row'"
                         " else (('late' if (cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 * tile.d_3 >"
                         " 16384 * gpu.sms or cdiv(D + ((16 // min(bytes_of(T_OR_F32), bytes_of(T))"
                         " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
@@ -774,49 +671,47 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
                 " if config.variant_1 == 'chunked_staged'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8_chunked_hopper_1, estimate.part12_chunked_hopper_1,"
-                " estimate.part13_chunked_hopper_1 *"
-                " (estimate.part18_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part13_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part17_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part21_chunked_hopper_1), 32.0), 1.0), 1.0) *"
-                " (1.0 * (estimate.part22_chunked_hopper_1 * fitted.scan_factors_latency +"
-                " estimate.part20_chunked_hopper_1 + estimate.part18_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)"
-                " if B + 1 > 1 and config.loads_1 != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8_chunked_hopper_1, estimate.part12_chunked_hopper_1,"
-                " estimate.part13_chunked_hopper_1 *"
-                " (estimate.part24_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
-                " max(estimate.part13_chunked_hopper_1 /"
-                " max(min(min(rate.registers / (min(estimate.part23_chunked_hopper_1, 255.0) *"
-                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part22_chunked_hopper_1 * fitted.scan_fetched_factors_latency +"
-                " estimate.part20_chunked_hopper_1 + estimate.part24_chunked_hopper_1 *"
-                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_1 == 'tma' else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
+                " estimate.part0_chunked_hopper_1 + 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) *"
+                " estimate.part2_chunked_hopper_1 + estimate.part3_chunked_hopper_1 + estimate.part7_chunked_hopper_1)"
+                " / rate.memory, (0.0 + estimate.part8_chunked_hopper_1 + estimate.part8_chunked_hopper_1 +"
+                " (estimate.part9_chunked_hopper_1 if abs(estimate.part9_chunked_hopper_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_hopper_1)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part3_chunked_hopper_1) * estimate.part10_chunked_hopper_1 +"
+                " float(estimate.part7_chunked_hopper_1)) / rate.l2, estimate.part11_chunked_hopper_1 *"
+                " (estimate.part14_chunked_hopper_1 + estimate.part16_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part11_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part13_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part17_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part12_chunked_hopper_1 + 7.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part16_chunked_hopper_1 + estimate.part14_chunked_hopper_1 *"
+                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
-                " estimate.part26_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + estimate.part3_chunked_hopper_1"
-                " + bytes_of(T) * estimate.part27_chunked_hopper_1 + bytes_of(T_OR_F32) *"
-                " estimate.part27_chunked_hopper_1 + estimate.part28_chunked_hopper_1 +"
+                " estimate.part19_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + estimate.part3_chunked_hopper_1"
+                " + bytes_of(T) * estimate.part20_chunked_hopper_1 + bytes_of(T_OR_F32) *"
+                " estimate.part20_chunked_hopper_1 + estimate.part21_chunked_hopper_1 +"
                 " estimate.part7_chunked_hopper_1) / rate.memory,"
-                " (0.0 + estimate.part29_chunked_hopper_1 + float(estimate.part26_chunked_hopper_1) *"
-                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part29_chunked_hopper_1 +"
-                " float(estimate.part3_chunked_hopper_1 * tiles(E, tile.e_1)) * estimate.part11_chunked_hopper_1 +"
-                " float(bytes_of(T) * estimate.part27_chunked_hopper_1) *"
+                " (0.0 + estimate.part22_chunked_hopper_1 + float(estimate.part19_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_hopper_1 +"
+                " float(estimate.part3_chunked_hopper_1 * tiles(E, tile.e_1)) * estimate.part10_chunked_hopper_1 +"
+                " float(bytes_of(T) * estimate.part20_chunked_hopper_1) *"
                 " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
-                " float(bytes_of(T_OR_F32) * estimate.part27_chunked_hopper_1) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part28_chunked_hopper_1) *"
+                " float(bytes_of(T_OR_F32) * estimate.part20_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part21_chunked_hopper_1) *"
                 " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
                 " float(estimate.part7_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
-                " float(estimate.part30_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (estimate.part33_chunked_hopper_1 + estimate.part34_chunked_hopper_1) / rate.clock,"
-                " max(float(estimate.part30_chunked_hopper_1) /"
-                " max(min(min(rate.registers / (min(estimate.part32_chunked_hopper_1, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part21_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " float(estimate.part23_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part26_chunked_hopper_1 + estimate.part27_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part23_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part25_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part17_chunked_hopper_1), 1.0), 1.0), 1.0 +"
                 " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
-                " (750.0 * fitted.scan_hopper_latency + estimate.part34_chunked_hopper_1 +"
-                " estimate.part33_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part27_chunked_hopper_1 +"
+                " estimate.part26_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
                 " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
                 " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 + bytes_of(T) *"
@@ -895,51 +790,50 @@ DESCRIPTION = runtime.Description(
                 " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
                 " if config.variant_2 == 'chunked_staged'"
                 " else 0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
-                " estimate.part14_chunked_hopper_2 *"
-                " (estimate.part19_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part14_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part18_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 32.0), 1.0), 1.0) *"
-                " (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_factors_latency +"
-                " estimate.part21_chunked_hopper_2 + estimate.part19_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)"
-                " if B + 1 > 1 and config.loads_2 != 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
-                " estimate.part14_chunked_hopper_2 *"
-                " (estimate.part25_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
-                " max(estimate.part14_chunked_hopper_2 /"
-                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_2, 255.0) *"
-                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_fetched_factors_latency +"
-                " estimate.part21_chunked_hopper_2 + estimate.part25_chunked_hopper_2 *"
-                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads_2 == 'tma' else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
+                " estimate.part0_chunked_hopper_2 + bytes_of(T) * estimate.part2_chunked_hopper_2 + bytes_of(T) *"
+                " estimate.part2_chunked_hopper_2 + estimate.part3_chunked_hopper_2 + 4 *"
+                " estimate.part2_chunked_hopper_2 + estimate.part7_chunked_hopper_2) / rate.memory,"
+                " (0.0 + estimate.part8_chunked_hopper_2 + estimate.part8_chunked_hopper_2 +"
+                " estimate.part9_chunked_hopper_2 + estimate.part9_chunked_hopper_2 +"
+                " float(estimate.part3_chunked_hopper_2) * estimate.part10_chunked_hopper_2 +"
+                " (estimate.part11_chunked_hopper_2"
+                " if abs(estimate.part11_chunked_hopper_2) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_hopper_2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + float(estimate.part7_chunked_hopper_2)) /"
+                " rate.l2, estimate.part12_chunked_hopper_2 *"
+                " (estimate.part15_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part12_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part14_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part13_chunked_hopper_2 + 7.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part17_chunked_hopper_2 + estimate.part15_chunked_hopper_2 *"
+                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
                 " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
-                " (estimate.part27_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
-                " bytes_of(T) * estimate.part28_chunked_hopper_2 + estimate.part3_chunked_hopper_2 +"
-                " estimate.part29_chunked_hopper_2 + bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2 +"
-                " estimate.part30_chunked_hopper_2 + estimate.part31_chunked_hopper_2 +"
+                " (estimate.part20_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " bytes_of(T) * estimate.part21_chunked_hopper_2 + estimate.part3_chunked_hopper_2 +"
+                " estimate.part22_chunked_hopper_2 + bytes_of(T_OR_F32) * estimate.part21_chunked_hopper_2 +"
+                " estimate.part23_chunked_hopper_2 + estimate.part24_chunked_hopper_2 +"
                 " estimate.part7_chunked_hopper_2) / rate.memory,"
-                " (0.0 + estimate.part32_chunked_hopper_2 +"
-                " float(estimate.part27_chunked_hopper_2 if given.dlast else 0) * estimate.part33_chunked_hopper_2 +"
-                " estimate.part32_chunked_hopper_2 + float(bytes_of(T) * estimate.part28_chunked_hopper_2) *"
-                " estimate.part34_chunked_hopper_2 + float(estimate.part3_chunked_hopper_2 * tiles(E, tile.e_2)) *"
-                " estimate.part11_chunked_hopper_2 + float(estimate.part29_chunked_hopper_2) *"
-                " estimate.part34_chunked_hopper_2 + float(bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2) *"
-                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part30_chunked_hopper_2) *"
-                " estimate.part33_chunked_hopper_2 + float(estimate.part31_chunked_hopper_2) *"
+                " (0.0 + estimate.part25_chunked_hopper_2 +"
+                " float(estimate.part20_chunked_hopper_2 if given.dlast else 0) * estimate.part26_chunked_hopper_2 +"
+                " estimate.part25_chunked_hopper_2 + float(bytes_of(T) * estimate.part21_chunked_hopper_2) *"
+                " estimate.part27_chunked_hopper_2 + float(estimate.part3_chunked_hopper_2 * tiles(E, tile.e_2)) *"
+                " estimate.part10_chunked_hopper_2 + float(estimate.part22_chunked_hopper_2) *"
+                " estimate.part27_chunked_hopper_2 + float(bytes_of(T_OR_F32) * estimate.part21_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part23_chunked_hopper_2) *"
+                " estimate.part26_chunked_hopper_2 + float(estimate.part24_chunked_hopper_2) *"
                 " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
                 " float(estimate.part7_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
-                " float(estimate.part35_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (estimate.part38_chunked_hopper_2 + estimate.part39_chunked_hopper_2) / rate.clock,"
-                " max(float(estimate.part35_chunked_hopper_2) /"
-                " max(min(min(rate.registers / (min(estimate.part37_chunked_hopper_2, 255.0) *"
-                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " float(estimate.part28_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (estimate.part31_chunked_hopper_2 + estimate.part32_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part28_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 1.0), 1.0), 1.0 +"
                 " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
-                " (750.0 * fitted.scan_hopper_latency + estimate.part39_chunked_hopper_2 +"
-                " estimate.part38_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_2 +"
+                " estimate.part31_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
                 " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
                 " overlapped(estimate.part9, estimate.part19, estimate.part20 * (estimate.part23 + estimate.part24) /"
                 " rate.clock, max(estimate.part20 /"
@@ -963,15 +857,15 @@ DESCRIPTION = runtime.Description(
                 " estimate.part5_tokens_row_3 + (0.0 +"
                 " (float(estimate.part1_tokens_row_3 * bytes_of(T)) if want_dq else 0.0) +"
                 " (float(estimate.part1_tokens_row_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
-                " estimate.part32_tokens_row_3, estimate.part49_tokens_row_3,"
-                " (estimate.part50_tokens_row_3 * (estimate.part51_tokens_row_3 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19_tokens_row_3)) * 1.0 +"
-                " log2(float(estimate.part19_tokens_row_3)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part48_tokens_row_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part31_tokens_row_3) + max(estimate.part50_tokens_row_3 * estimate.part51_tokens_row_3 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part52_tokens_row_3) +"
-                " fitted.nest_not_overlapped * (estimate.part32_tokens_row_3 + estimate.part49_tokens_row_3 +"
-                " estimate.part52_tokens_row_3) if want_dq or want_dk else 0.0)"
+                " estimate.part28_tokens_row_3, estimate.part44_tokens_row_3,"
+                " (estimate.part45_tokens_row_3 * (estimate.part46_tokens_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part16_tokens_row_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part43_tokens_row_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part27_tokens_row_3) + max(estimate.part45_tokens_row_3 * estimate.part46_tokens_row_3 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part47_tokens_row_3) +"
+                " fitted.nest_not_overlapped * (estimate.part28_tokens_row_3 + estimate.part44_tokens_row_3 +"
+                " estimate.part47_tokens_row_3) if want_dq or want_dk else 0.0)"
                 " if config.variant_3 == 'tokens_row'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part31_tokens_3 + estimate.part31_tokens_3 +"
@@ -1120,11 +1014,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_chunks_latency", "2.0"),
-                ("fitted.scan_inline_latency", "3.0"),
-                ("fitted.scan_chunks_issue", "1.2"),
-                ("fitted.scan_inline_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_chunks_latency", "1.53"),
+                ("fitted.scan_inline_latency", "12.7"),
+                ("fitted.scan_chunks_issue", "1.51"),
+                ("fitted.scan_inline_issue", "1.02"),
                 ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_staged_1", "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)"),
@@ -1231,8 +1125,8 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part23_chunked_staged_1 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
-                ("fitted.scan_factors_latency", "2.0"),
-                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_factors_issue", "0.473"),
                 ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_1", "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)"),
@@ -1259,129 +1153,82 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_chunked_hopper_1"
                     ),
                 ),
+                ("estimate.part8_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
                 (
-                    "estimate.part8_chunked_hopper_1",
-                    (
-                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
-                        " 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
-                        " estimate.part3_chunked_hopper_1 + estimate.part7_chunked_hopper_1) / rate.memory"
-                    ),
-                ),
-                ("estimate.part9_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part10_chunked_hopper_1",
+                    "estimate.part9_chunked_hopper_1",
                     (
                         "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) *"
                         " float(D))"
                     ),
                 ),
-                ("estimate.part11_chunked_hopper_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part10_chunked_hopper_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
                 (
-                    "estimate.part12_chunked_hopper_1",
-                    (
-                        "(0.0 + estimate.part9_chunked_hopper_1 + estimate.part9_chunked_hopper_1 +"
-                        " (estimate.part10_chunked_hopper_1"
-                        " if abs(estimate.part10_chunked_hopper_1) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2_chunked_hopper_1)) *"
-                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
-                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(estimate.part3_chunked_hopper_1) * estimate.part11_chunked_hopper_1 +"
-                        " float(estimate.part7_chunked_hopper_1)) / rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part13_chunked_hopper_1",
+                    "estimate.part11_chunked_hopper_1",
                     "float(cdiv(tiles(estimate.part4_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
                 ),
-                ("estimate.part14_chunked_hopper_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                ("estimate.part12_chunked_hopper_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part15_chunked_hopper_1",
+                    "estimate.part13_chunked_hopper_1",
                     (
-                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14_chunked_hopper_1) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 87)"
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
                     ),
                 ),
+                (
+                    "estimate.part14_chunked_hopper_1",
+                    (
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part12_chunked_hopper_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 87)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part13_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part15_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
                     "estimate.part16_chunked_hopper_1",
-                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
-                ),
-                (
-                    "estimate.part17_chunked_hopper_1",
-                    "32.0 + estimate.part16_chunked_hopper_1 / float(4 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part18_chunked_hopper_1",
                     (
-                        "(estimate.part15_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part17_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part19_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part20_chunked_hopper_1",
-                    (
-                        "(float(estimate.part19_chunked_hopper_1 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part14_chunked_hopper_1 * float(tile.t))"
+                        "(float(estimate.part15_chunked_hopper_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part12_chunked_hopper_1 * float(tile.t))"
                         " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
                     ),
                 ),
-                ("estimate.part21_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part17_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part18_chunked_hopper_1", "B * H * E * D"),
                 (
-                    "estimate.part22_chunked_hopper_1",
-                    "200.0 + 150.0 * (2.0 + estimate.part14_chunked_hopper_1 + 7.0) + 600.0",
+                    "estimate.part19_chunked_hopper_1",
+                    "4 * min(estimate.part18_chunked_hopper_1, B * H * D * E) if given.first else 0",
                 ),
+                ("estimate.part20_chunked_hopper_1", "min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)"),
                 (
-                    "estimate.part23_chunked_hopper_1",
-                    "32.0 + estimate.part16_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part24_chunked_hopper_1",
+                    "estimate.part21_chunked_hopper_1",
                     (
-                        "(estimate.part15_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part23_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                ("estimate.part25_chunked_hopper_1", "B * H * E * D"),
-                (
-                    "estimate.part26_chunked_hopper_1",
-                    "4 * min(estimate.part25_chunked_hopper_1, B * H * D * E) if given.first else 0",
-                ),
-                ("estimate.part27_chunked_hopper_1", "min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)"),
-                (
-                    "estimate.part28_chunked_hopper_1",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part25_chunked_hopper_1 *"
+                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_hopper_1 *"
                         " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part4_chunked_hopper_1 * H * E * D)"
                     ),
                 ),
                 (
-                    "estimate.part29_chunked_hopper_1",
+                    "estimate.part22_chunked_hopper_1",
                     "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
                 ),
-                ("estimate.part30_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
-                ("estimate.part31_chunked_hopper_1", "3 * max(next_power_of_2(D), 16)"),
-                ("estimate.part32_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part23_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part24_chunked_hopper_1", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part25_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part33_chunked_hopper_1",
+                    "estimate.part26_chunked_hopper_1",
                     (
-                        "(float(tile.t * tile.e_1 * 8 + estimate.part31_chunked_hopper_1 * tile.e_1) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part32_chunked_hopper_1 - 255.0, 0.0) *"
+                        "(float(tile.t * tile.e_1 * 8 + estimate.part24_chunked_hopper_1 * tile.e_1) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part25_chunked_hopper_1 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part34_chunked_hopper_1",
+                    "estimate.part27_chunked_hopper_1",
                     (
-                        "float(estimate.part19_chunked_hopper_1 * tile.e_1 *"
-                        " (estimate.part31_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
+                        "float(estimate.part15_chunked_hopper_1 * tile.e_1 *"
+                        " (estimate.part24_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
-                ("fitted.scan_fetched_factors_latency", "1.5"),
-                ("fitted.scan_hopper_latency", "1.1"),
-                ("fitted.scan_fetched_factors_issue", "1.5"),
-                ("fitted.scan_hopper_issue", "0.8"),
+                ("fitted.scan_hopper_latency", "1.64"),
+                ("fitted.scan_hopper_issue", "0.747"),
                 ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_2", "B * H * E * D"),
                 ("estimate.part2_chunked_2", "4 * min(estimate.part1_chunked_2, B * H * D * E)"),
@@ -1588,137 +1435,92 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6_chunked_hopper_2 + estimate.part6_chunked_hopper_2"
                     ),
                 ),
+                ("estimate.part8_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
                 (
-                    "estimate.part8_chunked_hopper_2",
-                    (
-                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
-                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + bytes_of(T) *"
-                        " estimate.part2_chunked_hopper_2 + estimate.part3_chunked_hopper_2 + 4 *"
-                        " estimate.part2_chunked_hopper_2 + estimate.part7_chunked_hopper_2) / rate.memory"
-                    ),
-                ),
-                ("estimate.part9_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
-                (
-                    "estimate.part10_chunked_hopper_2",
+                    "estimate.part9_chunked_hopper_2",
                     (
                         "float(bytes_of(T) * estimate.part2_chunked_hopper_2) *"
                         " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
                     ),
                 ),
-                ("estimate.part11_chunked_hopper_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part10_chunked_hopper_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
                 (
-                    "estimate.part12_chunked_hopper_2",
+                    "estimate.part11_chunked_hopper_2",
                     (
                         "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) *"
                         " float(D))"
                     ),
                 ),
                 (
-                    "estimate.part13_chunked_hopper_2",
-                    (
-                        "(0.0 + estimate.part9_chunked_hopper_2 + estimate.part9_chunked_hopper_2 +"
-                        " estimate.part10_chunked_hopper_2 + estimate.part10_chunked_hopper_2 +"
-                        " float(estimate.part3_chunked_hopper_2) * estimate.part11_chunked_hopper_2 +"
-                        " (estimate.part12_chunked_hopper_2"
-                        " if abs(estimate.part12_chunked_hopper_2) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2_chunked_hopper_2)) *"
-                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                        " float(estimate.part7_chunked_hopper_2)) / rate.l2"
-                    ),
-                ),
-                (
-                    "estimate.part14_chunked_hopper_2",
+                    "estimate.part12_chunked_hopper_2",
                     "float(cdiv(tiles(estimate.part4_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
                 ),
-                ("estimate.part15_chunked_hopper_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                ("estimate.part13_chunked_hopper_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part16_chunked_hopper_2",
+                    "estimate.part14_chunked_hopper_2",
                     (
-                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15_chunked_hopper_2) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 93)"
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
                     ),
                 ),
+                (
+                    "estimate.part15_chunked_hopper_2",
+                    (
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13_chunked_hopper_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 93)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part14_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part16_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
                     "estimate.part17_chunked_hopper_2",
-                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
-                ),
-                (
-                    "estimate.part18_chunked_hopper_2",
-                    "32.0 + estimate.part17_chunked_hopper_2 / float(4 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part19_chunked_hopper_2",
                     (
-                        "(estimate.part16_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
-                        " max(estimate.part18_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part20_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                (
-                    "estimate.part21_chunked_hopper_2",
-                    (
-                        "(float(estimate.part20_chunked_hopper_2 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15_chunked_hopper_2 * float(tile.t))"
+                        "(float(estimate.part16_chunked_hopper_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part13_chunked_hopper_2 * float(tile.t))"
                         " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
                     ),
                 ),
-                ("estimate.part22_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part18_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part19_chunked_hopper_2", "B * H * E * D"),
+                ("estimate.part20_chunked_hopper_2", "4 * min(estimate.part19_chunked_hopper_2, B * H * D * E)"),
+                ("estimate.part21_chunked_hopper_2", "min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)"),
+                (
+                    "estimate.part22_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part21_chunked_hopper_2 if want_dv else 0",
+                ),
                 (
                     "estimate.part23_chunked_hopper_2",
-                    "200.0 + 150.0 * (2.0 + estimate.part15_chunked_hopper_2 + 7.0) + 600.0",
+                    "estimate.part20_chunked_hopper_2 if given.first and want_dfirst else 0",
                 ),
                 (
                     "estimate.part24_chunked_hopper_2",
-                    "32.0 + estimate.part17_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part25_chunked_hopper_2",
                     (
-                        "(estimate.part16_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part24_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
-                        " / rate.lanes"
-                    ),
-                ),
-                ("estimate.part26_chunked_hopper_2", "B * H * E * D"),
-                ("estimate.part27_chunked_hopper_2", "4 * min(estimate.part26_chunked_hopper_2, B * H * D * E)"),
-                ("estimate.part28_chunked_hopper_2", "min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)"),
-                (
-                    "estimate.part29_chunked_hopper_2",
-                    "bytes_of(T) * estimate.part28_chunked_hopper_2 if want_dv else 0",
-                ),
-                (
-                    "estimate.part30_chunked_hopper_2",
-                    "estimate.part27_chunked_hopper_2 if given.first and want_dfirst else 0",
-                ),
-                (
-                    "estimate.part31_chunked_hopper_2",
-                    (
-                        "bytes_of(T_OR_F32) * min(estimate.part26_chunked_hopper_2 *"
+                        "bytes_of(T_OR_F32) * min(estimate.part19_chunked_hopper_2 *"
                         " cdiv(estimate.part1_chunked_hopper_2, tile.t), estimate.part4_chunked_hopper_2 * H * E * D)"
                     ),
                 ),
                 (
-                    "estimate.part32_chunked_hopper_2",
+                    "estimate.part25_chunked_hopper_2",
                     "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
                 ),
-                ("estimate.part33_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
-                ("estimate.part34_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
-                ("estimate.part35_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
-                ("estimate.part36_chunked_hopper_2", "3 * max(next_power_of_2(D), 16)"),
-                ("estimate.part37_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                ("estimate.part26_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part27_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part28_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part29_chunked_hopper_2", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part30_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part38_chunked_hopper_2",
+                    "estimate.part31_chunked_hopper_2",
                     (
-                        "(float(tile.t * tile.e_2 * 12 + estimate.part36_chunked_hopper_2 * tile.e_2) *"
-                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part37_chunked_hopper_2 - 255.0, 0.0) *"
+                        "(float(tile.t * tile.e_2 * 12 + estimate.part29_chunked_hopper_2 * tile.e_2) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part30_chunked_hopper_2 - 255.0, 0.0) *"
                         " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part39_chunked_hopper_2",
+                    "estimate.part32_chunked_hopper_2",
                     (
-                        "float(estimate.part20_chunked_hopper_2 * tile.e_2 *"
-                        " (estimate.part36_chunked_hopper_2 + 2 * tile.t)) / rate.mma"
+                        "float(estimate.part16_chunked_hopper_2 * tile.e_2 *"
+                        " (estimate.part29_chunked_hopper_2 + 2 * tile.t)) / rate.mma"
                     ),
                 ),
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -1826,9 +1628,9 @@ DESCRIPTION = runtime.Description(
                         " float(8 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_rows_latency", "3.41"),
                 ("fitted.scan_fetched_rows_latency", "2.0"),
-                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_rows_issue", "12.8"),
                 ("fitted.scan_fetched_rows_issue", "1.5"),
                 ("launch.elements_tokens_row_3", "tile.t_3 * tile.h_3 * next_power_of_2(D)"),
                 ("estimate.part0_tokens_row_3", "float(min(1, B + 1) * 4)"),
@@ -1867,43 +1669,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part10_tokens_row_3",
                     "1.0 * estimate.part7_tokens_row_3 * estimate.part8_tokens_row_3 * 4.0",
                 ),
-                ("estimate.part11_tokens_row_3", "16 // min(bytes_of(T_OR_F32), bytes_of(T))"),
                 (
-                    "estimate.part12_tokens_row_3",
-                    (
-                        "estimate.part11_tokens_row_3 if gcd(16, D, stride3.t9_2, stride2.t9_2) <"
-                        " estimate.part11_tokens_row_3 and next_power_of_2(D) >= 512"
-                        " and D + estimate.part11_tokens_row_3 - 1 <= next_power_of_2(D)"
-                        " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                        " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                        " and stride3.q >= 0 and stride3.q % estimate.part11_tokens_row_3 == stride3.t9_2 %"
-                        " estimate.part11_tokens_row_3 and stride2.q >= 0"
-                        " and stride2.q % estimate.part11_tokens_row_3 == stride2.t9_2 % estimate.part11_tokens_row_3"
-                        " and stride1.dkey_2 == 1 and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                        " and stride3.dkey_2 % estimate.part11_tokens_row_3 == stride3.t9_2 %"
-                        " estimate.part11_tokens_row_3 and stride2.dkey_2 >= 0"
-                        " and stride2.dkey_2 % estimate.part11_tokens_row_3 == stride2.t9_2 %"
-                        " estimate.part11_tokens_row_3 and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
-                        " and stride3.k % estimate.part11_tokens_row_3 == stride3.t9_2 % estimate.part11_tokens_row_3"
-                        " and stride2.k >= 0 and stride2.k % estimate.part11_tokens_row_3 == stride2.t9_2 %"
-                        " estimate.part11_tokens_row_3 and"
-                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride3.dq if want_dq else 0) >= 0"
-                        " and (stride3.dq if want_dq else 0) % estimate.part11_tokens_row_3 == stride3.t9_2 %"
-                        " estimate.part11_tokens_row_3 and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % estimate.part11_tokens_row_3 == stride2.t9_2 %"
-                        " estimate.part11_tokens_row_3) and"
-                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride3.dk if want_dk else 0) >= 0"
-                        " and (stride3.dk if want_dk else 0) % estimate.part11_tokens_row_3 == stride3.t9_2 %"
-                        " estimate.part11_tokens_row_3 and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % estimate.part11_tokens_row_3 == stride2.t9_2 %"
-                        " estimate.part11_tokens_row_3) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part13_tokens_row_3",
+                    "estimate.part11_tokens_row_3",
                     (
                         "gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2, stride2.dkey_2,"
                         " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
@@ -1911,86 +1678,83 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part14_tokens_row_3",
+                    "estimate.part12_tokens_row_3",
                     (
-                        "max(1 if estimate.part12_tokens_row_3 > 1 else 0 if stride1.t9_2 == 1 and stride1.q == 1"
-                        " and stride1.dkey_2 == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
-                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part13_tokens_row_3 if estimate.part13_tokens_row_3 < 16 else 1, 1)"
+                        "max(0 if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part11_tokens_row_3 if estimate.part11_tokens_row_3 < 16"
+                        " else 1, 1)"
                     ),
                 ),
-                ("estimate.part15_tokens_row_3", "min(estimate.part12_tokens_row_3, 16 // bytes_of(T_OR_F32))"),
                 (
-                    "estimate.part16_tokens_row_3",
+                    "estimate.part13_tokens_row_3",
                     (
-                        "max(min(min(estimate.part14_tokens_row_3 if gcd(16, stride2.t9_2, stride1.t9_2, N) < 16"
+                        "max(min(min(estimate.part12_tokens_row_3 if gcd(16, stride2.t9_2, stride1.t9_2, N) < 16"
                         " else gcd(16, stride2.t9_2, stride1.t9_2, N), 16, 16 // bytes_of(T_OR_F32))"
                         " if stride3.t9_2 == 1 else 1, tile.t_3),"
-                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
+                        " min(min(estimate.part12_tokens_row_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
                         " else gcd(16, stride3.t9_2, stride1.t9_2, H), 16, 16 // bytes_of(T_OR_F32))"
                         " if stride2.t9_2 == 1 else 1, tile.h_3),"
-                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
+                        " min(min(estimate.part12_tokens_row_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
                         " else gcd(16, stride3.t9_2, stride2.t9_2, D), 16, 16 // bytes_of(T_OR_F32))"
-                        " if stride1.t9_2 == 1 else 1, next_power_of_2(D)), estimate.part15_tokens_row_3)"
+                        " if stride1.t9_2 == 1 else 1, next_power_of_2(D)))"
                     ),
+                ),
+                (
+                    "estimate.part14_tokens_row_3",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_row_3",
+                    (
+                        "max(min(estimate.part13_tokens_row_3, tile.t_3 * tile.h_3 * next_power_of_2(D) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_row_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part15_tokens_row_3))",
                 ),
                 (
                     "estimate.part17_tokens_row_3",
                     (
-                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 and estimate.part12_tokens_row_3 - 1 == 0"
-                        " else next_power_of_2(D)"
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_3, next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part18_tokens_row_3",
                     (
-                        "max(min(estimate.part16_tokens_row_3, tile.t_3 * tile.h_3 * next_power_of_2(D) //"
-                        " (config.warps_3 * gpu.warp_size)), 1)"
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_3, tile.h_3 * next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part19_tokens_row_3",
-                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part18_tokens_row_3))",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part14_tokens_row_3) * estimate.part14_tokens_row_3,"
+                        " estimate.part16_tokens_row_3) * estimate.part17_tokens_row_3 * estimate.part18_tokens_row_3"
+                    ),
                 ),
                 (
                     "estimate.part20_tokens_row_3",
                     (
-                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size *"
-                        " estimate.part18_tokens_row_3, next_power_of_2(D))))"
+                        "max(min(min(estimate.part12_tokens_row_3 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_3), min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part21_tokens_row_3",
-                    (
-                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size *"
-                        " estimate.part18_tokens_row_3, tile.h_3 * next_power_of_2(D))))"
-                    ),
-                ),
-                (
-                    "estimate.part22_tokens_row_3",
-                    (
-                        "cdiv(cdiv(max(D, 1), estimate.part17_tokens_row_3) * estimate.part17_tokens_row_3,"
-                        " estimate.part19_tokens_row_3) * estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3"
-                    ),
-                ),
-                ("estimate.part23_tokens_row_3", "min(estimate.part12_tokens_row_3, 16 // bytes_of(T))"),
-                (
-                    "estimate.part24_tokens_row_3",
-                    (
-                        "max(min(min(estimate.part14_tokens_row_3 if gcd(16, stride2.q, stride1.q, N) < 16"
-                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
-                        " if gcd(16, stride3.q, stride1.q, H) < 16"
-                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
-                        " if gcd(16, stride3.q, stride2.q, D) < 16"
-                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_row_3",
                     (
                         "max(min(min(1 if gcd(16, stride1.readout_3, N) < 16"
                         " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_3),"
@@ -1999,36 +1763,36 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part26_tokens_row_3",
+                    "estimate.part22_tokens_row_3",
                     (
-                        "max(min(min(estimate.part14_tokens_row_3"
+                        "max(min(min(estimate.part12_tokens_row_3"
                         " if gcd(16, stride2.dkey_2, stride1.dkey_2, N) < 16"
                         " else gcd(16, stride2.dkey_2, stride1.dkey_2, N), 16, 16 // bytes_of(T_OR_F32))"
                         " if stride3.dkey_2 == 1 else 1, tile.t_3),"
-                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
+                        " min(min(estimate.part12_tokens_row_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
                         " else gcd(16, stride3.dkey_2, stride1.dkey_2, H), 16, 16 // bytes_of(T_OR_F32))"
                         " if stride2.dkey_2 == 1 else 1, tile.h_3),"
-                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
+                        " min(min(estimate.part12_tokens_row_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
                         " else gcd(16, stride3.dkey_2, stride2.dkey_2, D), 16, 16 // bytes_of(T_OR_F32))"
-                        " if stride1.dkey_2 == 1 else 1, next_power_of_2(D)), estimate.part15_tokens_row_3)"
+                        " if stride1.dkey_2 == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part27_tokens_row_3",
+                    "estimate.part23_tokens_row_3",
                     (
-                        "max(min(min(estimate.part14_tokens_row_3 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        "max(min(min(estimate.part12_tokens_row_3 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
                         " if gcd(16, stride3.k, stride1.k, H) < 16"
                         " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
+                        " else 1, tile.h_3), min(min(estimate.part12_tokens_row_3"
                         " if gcd(16, stride3.k, stride2.k, D) < 16"
                         " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part28_tokens_row_3",
+                    "estimate.part24_tokens_row_3",
                     (
                         "max(min(min(1 if gcd(16, stride1.readout_4, N) < 16"
                         " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_3),"
@@ -2037,34 +1801,34 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part29_tokens_row_3",
+                    "estimate.part25_tokens_row_3",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part16_tokens_row_3 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part24_tokens_row_3 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
-                        " (1.0 if estimate.part25_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3) +"
-                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part26_tokens_row_3 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part27_tokens_row_3 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
-                        " (1.0 if estimate.part28_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part22_tokens_row_3,"
-                        " estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3))) + 1.0"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part13_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_tokens_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part20_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_tokens_row_3) +"
+                        " (1.0 if estimate.part21_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_row_3 * estimate.part18_tokens_row_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part22_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_tokens_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part23_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_tokens_row_3) +"
+                        " (1.0 if estimate.part24_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_row_3 * estimate.part18_tokens_row_3) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part19_tokens_row_3,"
+                        " estimate.part17_tokens_row_3 * estimate.part18_tokens_row_3))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part30_tokens_row_3",
+                    "estimate.part26_tokens_row_3",
                     (
-                        "min(min(estimate.part29_tokens_row_3, 255.0), rate.registers /"
+                        "min(min(estimate.part25_tokens_row_3, 255.0), rate.registers /"
                         " float(config.warps_3 * gpu.warp_size))"
                     ),
                 ),
                 (
-                    "estimate.part31_tokens_row_3",
+                    "estimate.part27_tokens_row_3",
                     (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part0_tokens_row_3 <= float(gpu.shared_bytes // 2) else 1.0)"
@@ -2120,157 +1884,149 @@ DESCRIPTION = runtime.Description(
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part29_tokens_row_3 - estimate.part30_tokens_row_3) *"
+                        " fitted.nest_spill_bytes * ((estimate.part25_tokens_row_3 - estimate.part26_tokens_row_3) *"
                         " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part32_tokens_row_3",
-                    "float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) * estimate.part31_tokens_row_3 / rate.clock",
+                    "estimate.part28_tokens_row_3",
+                    "float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) * estimate.part27_tokens_row_3 / rate.clock",
                 ),
                 (
-                    "estimate.part33_tokens_row_3",
-                    (
-                        "fitted.nest_peeled * float(estimate.part22_tokens_row_3)"
-                        " if estimate.part12_tokens_row_3 > 1 else 0.0"
-                    ),
-                ),
-                (
-                    "estimate.part34_tokens_row_3",
+                    "estimate.part29_tokens_row_3",
                     "cdiv(next_power_of_2(D) * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part35_tokens_row_3",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_tokens_row_3)",
+                    "estimate.part30_tokens_row_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_tokens_row_3)",
                 ),
-                ("estimate.part36_tokens_row_3", "cdiv(tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                ("estimate.part31_tokens_row_3", "cdiv(tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
                 (
-                    "estimate.part37_tokens_row_3",
+                    "estimate.part32_tokens_row_3",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3)"
+                        " float(estimate.part17_tokens_row_3 * estimate.part18_tokens_row_3)"
                     ),
                 ),
                 (
-                    "estimate.part38_tokens_row_3",
+                    "estimate.part33_tokens_row_3",
                     "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
-                    "estimate.part39_tokens_row_3",
+                    "estimate.part34_tokens_row_3",
                     "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
                 ),
                 (
-                    "estimate.part40_tokens_row_3",
+                    "estimate.part35_tokens_row_3",
                     "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
                 (
-                    "estimate.part41_tokens_row_3",
+                    "estimate.part36_tokens_row_3",
                     (
-                        "max(min(min(estimate.part14_tokens_row_3 if estimate.part38_tokens_row_3 < 16"
-                        " else estimate.part38_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
-                        " if estimate.part39_tokens_row_3 < 16"
-                        " else estimate.part39_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
-                        " if estimate.part40_tokens_row_3 < 16"
-                        " else estimate.part40_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                        "max(min(min(estimate.part12_tokens_row_3 if estimate.part33_tokens_row_3 < 16"
+                        " else estimate.part33_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part34_tokens_row_3 < 16"
+                        " else estimate.part34_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part35_tokens_row_3 < 16"
+                        " else estimate.part35_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part42_tokens_row_3",
+                    "estimate.part37_tokens_row_3",
                     "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
                 ),
                 (
-                    "estimate.part43_tokens_row_3",
+                    "estimate.part38_tokens_row_3",
                     "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
                 ),
                 (
-                    "estimate.part44_tokens_row_3",
+                    "estimate.part39_tokens_row_3",
                     "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
                 ),
                 (
-                    "estimate.part45_tokens_row_3",
+                    "estimate.part40_tokens_row_3",
                     (
-                        "max(min(min(estimate.part14_tokens_row_3 if estimate.part42_tokens_row_3 < 16"
-                        " else estimate.part42_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
-                        " if estimate.part43_tokens_row_3 < 16"
-                        " else estimate.part43_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
-                        " if estimate.part44_tokens_row_3 < 16"
-                        " else estimate.part44_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                        "max(min(min(estimate.part12_tokens_row_3 if estimate.part37_tokens_row_3 < 16"
+                        " else estimate.part37_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part38_tokens_row_3 < 16"
+                        " else estimate.part38_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part39_tokens_row_3 < 16"
+                        " else estimate.part39_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
-                    "estimate.part46_tokens_row_3",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part18_tokens_row_3))",
+                    "estimate.part41_tokens_row_3",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part15_tokens_row_3))",
                 ),
                 (
-                    "estimate.part47_tokens_row_3",
+                    "estimate.part42_tokens_row_3",
                     (
-                        "float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part46_tokens_row_3)) +"
-                        " (fitted.nest_across_warps if estimate.part19_tokens_row_3 > estimate.part46_tokens_row_3"
+                        "float(estimate.part17_tokens_row_3 * estimate.part18_tokens_row_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part41_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part16_tokens_row_3 > estimate.part41_tokens_row_3"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part48_tokens_row_3",
+                    "estimate.part43_tokens_row_3",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part21_tokens_row_3 + 1 + estimate.part22_tokens_row_3 *"
+                        " (fitted.nest_issue * float(estimate.part18_tokens_row_3 + 1 + estimate.part19_tokens_row_3 *"
                         " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 13 + (3 if want_dk else 0) +"
-                        " (4 if want_dk and normalise else 0)) + estimate.part20_tokens_row_3 *"
-                        " estimate.part21_tokens_row_3 * ((11 if want_dq and normalise else 0) + 7 +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part17_tokens_row_3 *"
+                        " estimate.part18_tokens_row_3 * ((11 if want_dq and normalise else 0) + 7 +"
                         " (11 if want_dk and normalise else 0))) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
-                        " estimate.part16_tokens_row_3)) + estimate.part33_tokens_row_3) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
-                        " estimate.part24_tokens_row_3)) + estimate.part33_tokens_row_3 +"
-                        " (0.0 if min(estimate.part24_tokens_row_3, estimate.part34_tokens_row_3) =="
-                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20_tokens_row_3 *"
-                        " estimate.part21_tokens_row_3, estimate.part25_tokens_row_3)) +"
-                        " (0.0 if min(estimate.part25_tokens_row_3, estimate.part36_tokens_row_3) == 0"
-                        " else estimate.part37_tokens_row_3)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
-                        " estimate.part26_tokens_row_3)) + estimate.part33_tokens_row_3 +"
-                        " (0.0 if min(estimate.part26_tokens_row_3, estimate.part34_tokens_row_3) =="
-                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
-                        " estimate.part27_tokens_row_3)) + estimate.part33_tokens_row_3 +"
-                        " (0.0 if min(estimate.part27_tokens_row_3, estimate.part34_tokens_row_3) =="
-                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20_tokens_row_3 *"
-                        " estimate.part21_tokens_row_3, estimate.part28_tokens_row_3)) +"
-                        " (0.0 if min(estimate.part28_tokens_row_3, estimate.part36_tokens_row_3) == 0"
-                        " else estimate.part37_tokens_row_3)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
-                        " estimate.part41_tokens_row_3)) + estimate.part33_tokens_row_3 +"
-                        " (0.0 if min(estimate.part41_tokens_row_3, estimate.part34_tokens_row_3) =="
-                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 if want_dq else 0.0)"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
-                        " estimate.part45_tokens_row_3)) + estimate.part33_tokens_row_3 +"
-                        " (0.0 if min(estimate.part45_tokens_row_3, estimate.part34_tokens_row_3) =="
-                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 if want_dk else 0.0))"
-                        " + (0.0 + estimate.part47_tokens_row_3 + estimate.part47_tokens_row_3) + 0.0))"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part19_tokens_row_3, estimate.part13_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_tokens_row_3,"
+                        " estimate.part20_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part20_tokens_row_3, estimate.part29_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else estimate.part30_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part18_tokens_row_3, estimate.part21_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part21_tokens_row_3, estimate.part31_tokens_row_3) == 0"
+                        " else estimate.part32_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_tokens_row_3,"
+                        " estimate.part22_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part22_tokens_row_3, estimate.part29_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else estimate.part30_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_tokens_row_3,"
+                        " estimate.part23_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part23_tokens_row_3, estimate.part29_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else estimate.part30_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part18_tokens_row_3, estimate.part24_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part24_tokens_row_3, estimate.part31_tokens_row_3) == 0"
+                        " else estimate.part32_tokens_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part19_tokens_row_3,"
+                        " estimate.part36_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part36_tokens_row_3, estimate.part29_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else estimate.part30_tokens_row_3)) / 1.0 if want_dq else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part19_tokens_row_3,"
+                        " estimate.part40_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part40_tokens_row_3, estimate.part29_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else estimate.part30_tokens_row_3)) / 1.0 if want_dk else 0.0))"
+                        " + (0.0 + estimate.part42_tokens_row_3 + estimate.part42_tokens_row_3) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part49_tokens_row_3",
+                    "estimate.part44_tokens_row_3",
                     (
                         "float(cdiv(estimate.part6_tokens_row_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part48_tokens_row_3 / rate.lanes / rate.clock"
+                        " estimate.part43_tokens_row_3 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part50_tokens_row_3",
+                    "estimate.part45_tokens_row_3",
                     (
                         "max(float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part30_tokens_row_3, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part26_tokens_row_3, rate.threads) /"
                         " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part9_tokens_row_3 * float(bytes_of(T_OR_F32)) +"
                         " estimate.part9_tokens_row_3 * float(bytes_of(T)) + estimate.part10_tokens_row_3 +"
@@ -2278,9 +2034,9 @@ DESCRIPTION = runtime.Description(
                         " float(bytes_of(T)) + estimate.part10_tokens_row_3), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part51_tokens_row_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part46_tokens_row_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part52_tokens_row_3",
+                    "estimate.part47_tokens_row_3",
                     "float(estimate.part6_tokens_row_3) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_warp_start", "4.06"),
@@ -2299,7 +2055,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
@@ -2781,6 +2536,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part62_tokens_3", "float(estimate.part30_tokens_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("launch.elements_row_3", "tile.t_3 * tile.h_3 * next_power_of_2(D)"),
@@ -3664,23 +3420,7 @@ DESCRIPTION = runtime.Description(
                     " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) <= 1024"
                 ),
                 "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
-                (
-                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
-                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
-                    " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1"
-                ),
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
-                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
                 "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
                 "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
                 "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
@@ -3714,20 +3454,7 @@ DESCRIPTION = runtime.Description(
                     " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) <= 1024"
                 ),
                 "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
-                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
-                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
-                    " config.warps_1 * 4, 1) >= 1"
-                ),
                 "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
-                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
             ),
             sensible=(
                 "config.variant_3 != 'tokens_row' or tile.h_3 <= next_power_of_2(H)",
@@ -3802,7 +3529,6 @@ DESCRIPTION = runtime.Description(
                     " (max(next_power_of_2(D), 16) * 3 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
                     " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
                 ),
-                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
                 "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_2 != 'chunked_staged'"
@@ -3818,9 +3544,9 @@ DESCRIPTION = runtime.Description(
                     " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 3 + tile.e_2 + 64) *"
                     " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
                 ),
-                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
                 "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
                 "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 2",
                 "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
                 "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
                 (
@@ -3832,7 +3558,6 @@ DESCRIPTION = runtime.Description(
                     " (max(next_power_of_2(D), 16) * 2 + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
                     " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
                 ),
-                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
                 (
                     "config.variant_1 != 'chunked_staged'"
@@ -3848,9 +3573,9 @@ DESCRIPTION = runtime.Description(
                     " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_1 + 128) *"
                     " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
                 ),
-                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
                 "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
                 "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 2",
             ),
             scratch=(
                 runtime.Tensor("t4", "T_OR_F32", ("N", "H", "E"), role="scratch"),
@@ -4280,7 +4005,7 @@ DESCRIPTION = runtime.Description(
                     "kimi_delta_attention_backward_s_chunked_staged_factors",
                     programs=(
                         "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+                        " and B + 1 > 1 else 0"
                     ),
                     warps="4",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
@@ -4335,94 +4060,6 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                         "max(next_power_of_2(D), 16, tile.t) + tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_s_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=(
-                        "k", "g", "beta", "cu", "chunk_vectors_chunked_hopper_1", "chunk_query_chunked_hopper_1",
-                        "chunk_query_2_chunked_hopper_1", "chunk_key_chunked_hopper_1", "chunk_scores_chunked_hopper_1",
-                        "chunk_inverse_chunked_hopper_1",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(8 * config.warps_1, 64) * 4 // config.warps_1",
-                        "config.warps_1",
-                        "dtype(call.int)",
-                        "config.overlap_1",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8"
-                            " * config.warps_1 * 4, 1), max(next_power_of_2(D), 16) // (8 * config.warps_1))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps_1",
-                        "8 * config.warps_1",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "8 * config.warps_1",
-                        "0",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "normalise",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps_1"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps_1"),
-                            offset="0",
-                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -4819,7 +4456,7 @@ DESCRIPTION = runtime.Description(
                     "kimi_delta_attention_backward_ds_chunked_staged_factors",
                     programs=(
                         "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+                        " and B + 1 > 1 else 0"
                     ),
                     warps="4",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -4879,108 +4516,6 @@ DESCRIPTION = runtime.Description(
                         "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_ds_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
-                        " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_hopper_2",
-                        "chunk_query_3_chunked_hopper_2", "chunk_key_2_chunked_hopper_2",
-                        "chunk_key_3_chunked_hopper_2", "chunk_scores_2_chunked_hopper_2",
-                        "chunk_scores_3_chunked_hopper_2", "chunk_inverse_2_chunked_hopper_2",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(8 * config.warps_2, 64) * 4 // config.warps_2",
-                        "config.warps_2",
-                        "dtype(call.int)",
-                        "config.overlap_2",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8"
-                            " * config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1),"
-                            " max(next_power_of_2(D), 16) // (8 * config.warps_2))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps_2",
-                        "8 * config.warps_2",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "8 * config.warps_2",
-                        "0",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "normalise",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "8 * config.warps_2"),
-                            offset="0",
-                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -5590,41 +5125,7 @@ DESCRIPTION = runtime.Description(
                         "tile.h_3",
                         "next_power_of_2(D)",
                         (
-                            "1 if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 0"
-                            " if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            "0 if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
                             " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
                             " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
@@ -5636,416 +5137,26 @@ DESCRIPTION = runtime.Description(
                         ),
                         (
                             "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D)), D)"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
                             "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D)) - (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D))"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         (
                             "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
-                            " else next_power_of_2(D))"
-                        ),
-                        (
-                            "16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "config.overlap_3",
                         "cdiv(next_power_of_2(D), 16)",
-                        (
-                            "(16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1)"
-                            " if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
-                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
-                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
-                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
-                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
-                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
-                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
-                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
-                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
-                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride3.dq if want_dq else 0) >= 0"
-                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
-                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride3.dk if want_dk else 0) >= 0"
-                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
-                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 0"
-                            " if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
-                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
-                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
-                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
-                            " if want_dk else 0) < 16 else 1"
-                        ),
                         "'' if config.cache_3 == 'default' else 'evict_first'",
                         "want_dq",
                         "normalise",
@@ -6395,19 +5506,8 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="checkpointed_loop",
-            digest="8d8f173f8588",
-            applies=(
-                "next_power_of_2(D) <= 32768 and ((stride3.g == stride1.g * H * D or N == 1)"
-                " and (stride2.g == stride1.g * D or H == 1)"
-                " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                " and (stride3.k == stride2.k * H or N == 1)"
-                " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                " or (stride2.g == stride1.g * D or H == 1)"
-                " and (not want_dg or stride2.dg == stride1.dg * D or H == 1))"
-            ),
+            digest="ba3fefaeac90",
+            applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -6514,44 +5614,34 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "split_flat"),
+                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "split", "row", "looped"),
                     (
                         "'tokens_row_flat' if (stride3.g == stride1.g * H * D or N == 1)"
                         " and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and max(1, next_power_of_2(D)) <= 16384"
-                        " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                        " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_flat'"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) and max(1, next_power_of_2(D)) <= 16384"
+                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                         " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                        " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                        " and (stride2.dg == stride1.dg * D or H == 1))"
+                        " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                        " if max(1, next_power_of_2(D)) <= 16384"
+                        " and not ((stride3.g == stride1.g * H * D or N == 1)"
+                        " and (stride2.g == stride1.g * D or H == 1)"
+                        " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                        " and (stride2.dg == stride1.dg * D or H == 1))"
+                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                        " if not ((stride3.g == stride1.g * H * D or N == 1)"
+                        " and (stride2.g == stride1.g * D or H == 1)"
+                        " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                        " and (stride2.dg == stride1.dg * D or H == 1))"
+                        " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
                         " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'tokens_flat'"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
                         " if (stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
                         " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                        " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'split_flat'"
-                        " if (stride2.g == stride1.g * D or H == 1)"
-                        " and (not want_dg or stride2.dg == stride1.dg * D or H == 1) else 'tokens_row_flat'"
+                        " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
                     ),
                     alternatives=(
                         (
@@ -6559,113 +5649,150 @@ DESCRIPTION = runtime.Description(
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " if max(1, next_power_of_2(D)) <= 16384"
+                            " and not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'tokens_flat'"
-                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " if not ((stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'split_flat'"
-                            " if (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or stride2.dg == stride1.dg * D or H == 1) else 'tokens_row_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
                         ),
                         (
                             "'tokens_flat' if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
                             " and max(1, next_power_of_2(D)) <= 16384"
-                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not divides(fit(64, max(16, 2 * D - 1)), D)"
-                            " or not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " if max(1, next_power_of_2(D)) <= 16384"
+                            " and not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " if not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens_row' if max(1, next_power_of_2(D)) <= 16384"
+                            " and not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'tokens_flat'"
+                            " and max(1, next_power_of_2(D)) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
                             " if (stride3.g == stride1.g * H * D or N == 1)"
                             " and (stride2.g == stride1.g * D or H == 1)"
                             " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
                             " and (stride2.dg == stride1.dg * D or H == 1))"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1) else 'split_flat'"
-                            " if (stride2.g == stride1.g * D or H == 1)"
-                            " and (not want_dg or stride2.dg == stride1.dg * D or H == 1) else 'tokens_row_flat'"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " if max(1, next_power_of_2(D)) <= 16384"
+                            " and not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " if not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens' if not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and max(1, next_power_of_2(D)) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D) else 'tokens_row'"
+                            " if max(1, next_power_of_2(D)) <= 16384"
+                            " and not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens'"
+                            " if not ((stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1))"
+                            " and not divides(fit(64, max(16, 2 * D - 1)), D)) else 'tokens_row_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_flat'"
+                            " if (stride3.g == stride1.g * H * D or N == 1)"
+                            " and (stride2.g == stride1.g * D or H == 1)"
+                            " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
+                            " and (stride2.dg == stride1.dg * D or H == 1)) else 'tokens_row'"
                         ),
                     ),
                     group="_2",
@@ -6683,27 +5810,145 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
                 runtime.Knob(
-                    "tile.h_d_2",
+                    "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(H * D, 2 * gpu.tile)"
+                        "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row' else fit(D, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(H * D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
-                            " or 5 * H * D < 4 * fit(H * D, 2 * gpu.tile) * cdiv(H * D, fit(H * D, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
+                            " if stride1.readout > 1 or stride1.g > 1"
+                            " or 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64)"
+                            " if stride1.readout > 1 or stride1.g > 1"
+                            " or 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile, 64) if stride1.readout > 1 or stride1.g > 1"
+                            " or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(H * D, min(2 * gpu.tile, 64 if 8 * H * D >= 448 * cdiv(H * D, 64) else 32"
-                            " if 8 * H * D >= 224 * cdiv(H * D, 32) else 16)"
-                            " if 5 * H * D < 4 * fit(H * D, 2 * gpu.tile) * cdiv(H * D, fit(H * D, 2 * gpu.tile))"
-                            " else 2 * gpu.tile)"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)), 64"
+                            " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))) *"
+                            " cdiv(D, fit(D, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.h_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(H, min(2 * gpu.tile // tile.d_2, H * N // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
+                        " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.d_2)"
+                        " if config.variant_2 == 'split' else fit(H, 2 * gpu.tile // next_power_of_2(D))"
+                        " if config.variant_2 == 'row' else fit(H, 2 * gpu.tile // tile.d_2)"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(H, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D),"
+                            " gpu.tile // 2 // next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2, H * N //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // tile.d_2)"
+                            " if config.variant_2 == 'tokens' else fit(H, 2 * gpu.tile // tile.d_2)"
+                            " if config.variant_2 == 'split'"
+                            " else fit(H, min(2 * gpu.tile // next_power_of_2(D), gpu.tile // 2 //"
+                            " next_power_of_2(D))) if config.variant_2 == 'row'"
+                            " else fit(H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2))"
                         ),
                     ),
                     group="_2",
@@ -6712,8 +5957,63 @@ DESCRIPTION = runtime.Description(
                     "tile.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.h_d_2)"
+                        "fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                        " (tile.h_2 * next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2), N * cdiv(H, tile.h_2) //"
+                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
+                        " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // (tile.h_2 * tile.d_2))"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // (tile.h_2 * tile.d_2))"
+                        " if config.variant_2 == 'tokens'"
+                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                        " if config.variant_2 == 'split' else"
+                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * next_power_of_2(D)))"
+                        " if config.variant_2 == 'row' else"
+                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * next_power_of_2(D)), gpu.tile // 2 // (tile.h_2 * next_power_of_2(D))))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.h_2 * tile.d_2), N * cdiv(H, tile.h_2) // (2 * gpu.sms)))"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens_row'"
+                            " else fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_2 * tile.d_2)) if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_2 * tile.d_2))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * next_power_of_2(D)),"
+                            " gpu.tile // 2 // (tile.h_2 * next_power_of_2(D)))) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_2 * tile.d_2), gpu.tile // 2 //"
+                            " (tile.h_2 * tile.d_2)))"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else (1 if (4 if gcd(16, N * H * D) < 4 and tile.t_h_d_2 >= 512 and N * H * D > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1) > 1 else 3"
+                        " if launch.elements_tokens_flat_2 <= 2048 else 1) if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else (1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                        " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                        " and stride2.g % 4 == stride2.readout % 4"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride3.dg if want_dg else 0) >= 0"
+                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 3"
+                        " if launch.elements_tokens_2 <= 2048 else 1) if config.variant_2 == 'tokens' else 1"
                     ),
                     group="_2",
                 ),
@@ -6722,60 +6022,65 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H * D, tile.h_d_2), 1))"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms //"
+                        " max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1)) if config.variant_2 == 'split'"
+                        " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(H, tile.h_2) * (B + 1), 1)) if config.variant_2 == 'row'"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
-                            " (4 * gpu.sms // max((B + 1) * cdiv(H * D, tile.h_d_2), 1)))"
+                            " (4 * gpu.sms // max(cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1), 1)))"
+                            " if config.variant_2 == 'split'"
+                            " else fit(cdiv(N, tile.t_2), 4 *"
+                            " ((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(H, tile.h_2) * (B + 1), 1))) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)))"
                         ),
                     ),
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.d_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "warps_2",
+                    (1, 2, 4, 8, 16, 32),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens_flat' else fit(D, 2 * gpu.tile // tile.t_2)"
+                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens'"
+                        " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
+                        " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
+                        " if config.variant_2 == 'split' else"
+                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
+                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        " if gpu.tile < launch.elements_looped_2"
+                        " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile // tile.t_2)"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(2 * gpu.tile // tile.t_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_2) *"
-                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_2)) else 2 * gpu.tile // tile.t_2)"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(2 * gpu.tile // tile.t_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_2) *"
-                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_2)) else 2 * gpu.tile // tile.t_2)"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(2 * gpu.tile // tile.t_2, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
-                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
-                            " if 5 * D < 4 * fit(D, 2 * gpu.tile // tile.t_2) *"
-                            " cdiv(D, fit(D, 2 * gpu.tile // tile.t_2)) else 2 * gpu.tile // tile.t_2)"
+                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                            " else fit(16, max(launch.elements_tokens_2 // 512,"
+                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
+                            " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
+                            " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
+                            " else fit(32, launch.elements_looped_2 // 1024)"
                         ),
                     ),
                     group="_2",
@@ -6790,84 +6095,39 @@ DESCRIPTION = runtime.Description(
                         " else (('late' if cdiv(N * H * D, tile.t_h_d_2) * tile.t_h_d_2 > 16384 * gpu.sms"
                         " and cdiv(N * H * D, tile.t_h_d_2) * tile.t_h_d_2 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else ('late' if ((B + 1) * cdiv(H * D, tile.h_d_2) * split.t_2 * tile.t_2 * tile.h_d_2 >"
-                        " 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and (B + 1) * cdiv(H * D, tile.h_d_2) * split.t_2 * tile.t_2 * tile.h_d_2 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.t_h_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N * H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(N * H, min(2 * gpu.tile // tile.d_2, N * H // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens_flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N * H, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D),"
-                            " gpu.tile // 2 // next_power_of_2(D))) if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(N * H, min(2 * gpu.tile // tile.d_2, gpu.tile // 2 // tile.d_2, N * H //"
-                            " (2 * gpu.sms))) if config.variant_2 == 'tokens_flat' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.h_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(H, min(2 * gpu.tile // (tile.t_2 * tile.d_2), H * (B + 1) // (2 * gpu.sms)))"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(H, min(2 * gpu.tile // (tile.t_2 * tile.d_2), gpu.tile // 2 //"
-                            " (tile.t_2 * tile.d_2), H * (B + 1) // (2 * gpu.sms)))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if config.variant_2 == 'tokens_row_flat'"
-                        " else (1 if (4 if gcd(16, N * H * D) < 4 and tile.t_h_d_2 >= 512 and N * H * D > 0"
-                        " and stride1.readout == 1 and aligned.readout > 0 and stride1.g == 1 and aligned.g > 0"
-                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1) > 1 else 3"
-                        " if launch.elements_tokens_flat_2 <= 2048 else 1) if config.variant_2 == 'tokens_flat' else 1"
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "warps_2",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(32, launch.elements_split_flat_2 // 1024)"
-                        " if gpu.tile < launch.elements_split_flat_2"
-                        " else fit(16, max(launch.elements_split_flat_2 // 512,"
-                        " min(launch.elements_split_flat_2 // 128, 4)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                            " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(32, launch.elements_split_flat_2 // 1024)"
-                        ),
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 *"
+                        " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 * tile.h_2 *"
+                        " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 *"
+                        " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * tile.t_2 * tile.h_2 *"
+                        " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'tokens'"
+                        " else (('late' if (cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1) * split.t_2 * tile.t_2 *"
+                        " tile.h_2 * tile.d_2 > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " and cdiv(H, tile.h_2) * cdiv(D, tile.d_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
+                        " tile.d_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'split' else"
+                        " (('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
+                        " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'row'"
+                        " else ('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 >"
+                        " 16384 * gpu.sms or max(cdiv(D, tile.d_2),"
+                        " cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)) > 2)"
+                        " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                     group="_2",
                 ),
@@ -6938,100 +6198,198 @@ DESCRIPTION = runtime.Description(
                 " / rate.mma + estimate.part23 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
-                " estimate.part4_tokens_row_flat_2 + estimate.part2_tokens_row_flat_2 +"
-                " (0.0 + (estimate.part2_tokens_row_flat_2 if want_dg else 0.0))) / rate.memory,"
-                " estimate.part21_tokens_row_flat_2, estimate.part27_tokens_row_flat_2,"
-                " (estimate.part28_tokens_row_flat_2 *"
-                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part26_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
-                " estimate.part20_tokens_row_flat_2) +"
-                " max(estimate.part28_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part31_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part21_tokens_row_flat_2 + estimate.part27_tokens_row_flat_2 +"
-                " estimate.part31_tokens_row_flat_2) if want_dg else 0.0) +"
+                " estimate.part2_tokens_row_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part2_tokens_row_flat_2, 1.0), 0.0) +"
+                " estimate.part2_tokens_row_flat_2 + (0.0 + (estimate.part2_tokens_row_flat_2 if want_dg else 0.0))) /"
+                " rate.memory, estimate.part20_tokens_row_flat_2, estimate.part26_tokens_row_flat_2,"
+                " (estimate.part27_tokens_row_flat_2 *"
+                " (estimate.part28_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part25_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 +"
+                " estimate.part19_tokens_row_flat_2) +"
+                " max(estimate.part27_tokens_row_flat_2 * estimate.part28_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part30_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part20_tokens_row_flat_2 + estimate.part26_tokens_row_flat_2 +"
+                " estimate.part30_tokens_row_flat_2) if want_dg else 0.0) +"
                 " (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part1_tokens_row_flat_2, 1.0), 0.0) +"
-                " estimate.part32_tokens_row_flat_2 *"
-                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part32_tokens_row_flat_2, 1.0), 0.0) +"
-                " estimate.part4_tokens_row_flat_2 + estimate.part33_tokens_row_flat_2 +"
-                " estimate.part4_tokens_row_flat_2 + estimate.part33_tokens_row_flat_2 +"
-                " (0.0 + (float(N * H * bytes_of(U)) if want_dbeta else 0.0) +"
-                " (estimate.part33_tokens_row_flat_2 if want_dq else 0.0) +"
-                " (estimate.part33_tokens_row_flat_2 if want_dk else 0.0))) / rate.memory,"
-                " estimate.part59_tokens_row_flat_2, estimate.part74_tokens_row_flat_2,"
-                " (estimate.part75_tokens_row_flat_2 *"
-                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part73_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
-                " estimate.part58_tokens_row_flat_2) +"
-                " max(estimate.part75_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part76_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part59_tokens_row_flat_2 + estimate.part74_tokens_row_flat_2 +"
-                " estimate.part76_tokens_row_flat_2) if want_dbeta or want_dq or want_dk else 0.0)"
+                " float(estimate.part31_tokens_row_flat_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(float(estimate.part31_tokens_row_flat_2 * 4), 1.0),"
+                " 0.0) + estimate.part33_tokens_row_flat_2 + float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) +"
+                " estimate.part33_tokens_row_flat_2 + float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) +"
+                " (0.0 + (float(estimate.part31_tokens_row_flat_2 * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part32_tokens_row_flat_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part54_tokens_row_flat_2, estimate.part73_tokens_row_flat_2,"
+                " (estimate.part74_tokens_row_flat_2 *"
+                " (estimate.part28_tokens_row_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part47_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part47_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part47_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 +"
+                " estimate.part53_tokens_row_flat_2) +"
+                " max(estimate.part74_tokens_row_flat_2 * estimate.part28_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part75_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part54_tokens_row_flat_2 + estimate.part73_tokens_row_flat_2 +"
+                " estimate.part75_tokens_row_flat_2) if want_dbeta or want_dq or want_dk else 0.0)"
                 " if config.variant_2 == 'tokens_row_flat'"
                 " else 0.0 + (estimate.part0_tokens_flat_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part2_tokens_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part2_tokens_flat_2, 1.0), 0.0) +"
                 " estimate.part2_tokens_flat_2 + (0.0 + (estimate.part2_tokens_flat_2 if want_dg else 0.0))) /"
-                " rate.memory, estimate.part21_tokens_flat_2, estimate.part27_tokens_flat_2,"
-                " (estimate.part28_tokens_flat_2 * ((0.0 + estimate.part29_tokens_flat_2) * fitted.nest_memory_latency"
-                " + 0.0 * fitted.nest_shuffle_latency + estimate.part26_tokens_flat_2 * estimate.part30_tokens_flat_2"
-                " + estimate.part20_tokens_flat_2) +"
-                " max(estimate.part28_tokens_flat_2 * (0.0 + estimate.part29_tokens_flat_2) - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part31_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part21_tokens_flat_2 + estimate.part27_tokens_flat_2 + estimate.part31_tokens_flat_2)"
+                " rate.memory, estimate.part20_tokens_flat_2, estimate.part26_tokens_flat_2,"
+                " (estimate.part27_tokens_flat_2 * ((0.0 + estimate.part28_tokens_flat_2) * fitted.nest_memory_latency"
+                " + 0.0 * fitted.nest_shuffle_latency + estimate.part25_tokens_flat_2 * estimate.part29_tokens_flat_2"
+                " + estimate.part19_tokens_flat_2) +"
+                " max(estimate.part27_tokens_flat_2 * (0.0 + estimate.part28_tokens_flat_2) - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part30_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part20_tokens_flat_2 + estimate.part26_tokens_flat_2 + estimate.part30_tokens_flat_2)"
                 " if want_dg else 0.0) + (estimate.part0_tokens_flat_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part64_tokens_flat_2 + estimate.part66_tokens_flat_2 +"
-                " estimate.part64_tokens_flat_2 + estimate.part66_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part61_tokens_flat_2 + estimate.part62_tokens_flat_2 +"
+                " estimate.part61_tokens_flat_2 + estimate.part62_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part1_tokens_flat_2, 1.0), 0.0) +"
-                " estimate.part67_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
-                " max(estimate.part67_tokens_flat_2, 1.0), 0.0) +"
-                " (0.0 + (estimate.part65_tokens_flat_2 if want_dq else 0.0) +"
-                " (estimate.part65_tokens_flat_2 if want_dk else 0.0) +"
-                " (float(N * H * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory, estimate.part74_tokens_flat_2,"
-                " estimate.part92_tokens_flat_2, (estimate.part93_tokens_flat_2 *"
-                " (estimate.part95_tokens_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42_tokens_flat_2)) * 1.0 +"
-                " log2(float(estimate.part42_tokens_flat_2)) * 1.0 + log2(float(estimate.part42_tokens_flat_2)) * 1.0"
-                " + log2(float(estimate.part42_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part91_tokens_flat_2 * estimate.part30_tokens_flat_2 + estimate.part73_tokens_flat_2) +"
-                " max(estimate.part93_tokens_flat_2 * estimate.part95_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part96_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part74_tokens_flat_2 + estimate.part92_tokens_flat_2 + estimate.part96_tokens_flat_2)"
+                " float(estimate.part63_tokens_flat_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_flat_2 / max(float(estimate.part63_tokens_flat_2 * 4), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part31_tokens_flat_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part31_tokens_flat_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part63_tokens_flat_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part70_tokens_flat_2, estimate.part94_tokens_flat_2,"
+                " (estimate.part95_tokens_flat_2 * (estimate.part97_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41_tokens_flat_2)) * 1.0 +"
+                " log2(float(estimate.part41_tokens_flat_2)) * 1.0 + log2(float(estimate.part41_tokens_flat_2)) * 1.0"
+                " + log2(float(estimate.part41_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part93_tokens_flat_2 * estimate.part29_tokens_flat_2 + estimate.part69_tokens_flat_2) +"
+                " max(estimate.part95_tokens_flat_2 * estimate.part97_tokens_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part98_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part70_tokens_flat_2 + estimate.part94_tokens_flat_2 + estimate.part98_tokens_flat_2)"
                 " if want_dbeta or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_flat'"
-                " else 0.0 + (estimate.part0_split_flat_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_split_flat_2 *"
-                " max(1.0 - estimate.part2_split_flat_2 / max(estimate.part1_split_flat_2, 1.0), 0.0) +"
-                " estimate.part1_split_flat_2 + (0.0 + (estimate.part1_split_flat_2 if want_dg else 0.0))) /"
-                " rate.memory, estimate.part20_split_flat_2, estimate.part29_split_flat_2,"
-                " (estimate.part31_split_flat_2 * (estimate.part33_split_flat_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part28_split_flat_2 * estimate.part34_split_flat_2 +"
-                " estimate.part19_split_flat_2) + max(estimate.part31_split_flat_2 * estimate.part33_split_flat_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part35_split_flat_2) +"
-                " fitted.nest_not_overlapped * (estimate.part20_split_flat_2 + estimate.part29_split_flat_2 +"
-                " estimate.part35_split_flat_2) if want_dg else 0.0) +"
-                " (estimate.part0_split_flat_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part36_split_flat_2 * 4) *"
-                " max(1.0 - estimate.part2_split_flat_2 / max(float(estimate.part36_split_flat_2 * 4), 1.0), 0.0) +"
-                " estimate.part63_split_flat_2 + estimate.part64_split_flat_2 + estimate.part63_split_flat_2 +"
-                " estimate.part64_split_flat_2 + (0.0 +"
-                " (float(estimate.part36_split_flat_2 * bytes_of(U)) if want_dbeta else 0.0) +"
-                " (float(estimate.part37_split_flat_2 * bytes_of(T)) if want_dq else 0.0) +"
-                " (float(estimate.part37_split_flat_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
-                " estimate.part72_split_flat_2, estimate.part94_split_flat_2,"
-                " (estimate.part95_split_flat_2 * (estimate.part97_split_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part70_split_flat_2 *"
-                " (0.0 + log2(float(estimate.part45_split_flat_2)) * 1.0 + log2(float(estimate.part45_split_flat_2)) *"
-                " 1.0 + log2(float(estimate.part45_split_flat_2)) * 1.0 + log2(float(estimate.part45_split_flat_2)) *"
-                " 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part93_split_flat_2 *"
-                " estimate.part34_split_flat_2 + estimate.part71_split_flat_2) +"
-                " max(estimate.part95_split_flat_2 * estimate.part97_split_flat_2 - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part98_split_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part72_split_flat_2 + estimate.part94_split_flat_2 + estimate.part98_split_flat_2)"
-                " if want_dbeta or want_dq or want_dk else 0.0))"
+                " else 0.0 + (estimate.part0_tokens_row_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part2_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part2_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part2_tokens_row_2 + (0.0 + (estimate.part2_tokens_row_2 if want_dg else 0.0))) /"
+                " rate.memory, estimate.part22_tokens_row_2, estimate.part32_tokens_row_2,"
+                " (estimate.part33_tokens_row_2 * (estimate.part34_tokens_row_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part31_tokens_row_2 * estimate.part35_tokens_row_2 +"
+                " estimate.part21_tokens_row_2) + max(estimate.part33_tokens_row_2 * estimate.part34_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part36_tokens_row_2) +"
+                " fitted.nest_not_overlapped * (estimate.part22_tokens_row_2 + estimate.part32_tokens_row_2 +"
+                " estimate.part36_tokens_row_2) if want_dg else 0.0) +"
+                " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
+                " float(estimate.part37_tokens_row_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(float(estimate.part37_tokens_row_2 * 4), 1.0), 0.0) +"
+                " estimate.part39_tokens_row_2 + float(estimate.part38_tokens_row_2 * bytes_of(T)) +"
+                " estimate.part39_tokens_row_2 + float(estimate.part38_tokens_row_2 * bytes_of(T)) +"
+                " (0.0 + (float(estimate.part37_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (float(estimate.part38_tokens_row_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part38_tokens_row_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part57_tokens_row_2, estimate.part76_tokens_row_2,"
+                " (estimate.part77_tokens_row_2 * (estimate.part34_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part50_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_row_2)) * 1.0 + log2(float(estimate.part50_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part75_tokens_row_2 * estimate.part35_tokens_row_2 + estimate.part56_tokens_row_2) +"
+                " max(estimate.part77_tokens_row_2 * estimate.part34_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part78_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part57_tokens_row_2 + estimate.part76_tokens_row_2 + estimate.part78_tokens_row_2)"
+                " if want_dbeta or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens_row'"
+                " else 0.0 + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part2_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part2_tokens_2, 1.0), 0.0) +"
+                " estimate.part2_tokens_2 + (0.0 + (estimate.part2_tokens_2 if want_dg else 0.0))) / rate.memory,"
+                " estimate.part23_tokens_2, estimate.part33_tokens_2,"
+                " (estimate.part34_tokens_2 * ((0.0 + estimate.part35_tokens_2) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part32_tokens_2 * estimate.part36_tokens_2 +"
+                " estimate.part22_tokens_2) + max(estimate.part34_tokens_2 * (0.0 + estimate.part35_tokens_2) - 1.0,"
+                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part37_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part23_tokens_2 + estimate.part33_tokens_2 + estimate.part37_tokens_2) if want_dg"
+                " else 0.0) + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part63_tokens_2 + estimate.part64_tokens_2 +"
+                " estimate.part63_tokens_2 + estimate.part64_tokens_2 + estimate.part1_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part1_tokens_2, 1.0), 0.0) +"
+                " float(estimate.part65_tokens_2 * 4) *"
+                " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part65_tokens_2 * 4), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part38_tokens_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part38_tokens_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part65_tokens_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part72_tokens_2, estimate.part95_tokens_2,"
+                " (estimate.part96_tokens_2 * (estimate.part98_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part99_tokens_2 + estimate.part99_tokens_2 + estimate.part99_tokens_2 +"
+                " estimate.part99_tokens_2)) * fitted.nest_shuffle_latency + estimate.part94_tokens_2 *"
+                " estimate.part36_tokens_2 + estimate.part71_tokens_2) +"
+                " max(estimate.part96_tokens_2 * estimate.part98_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part100_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part72_tokens_2 + estimate.part95_tokens_2 + estimate.part100_tokens_2) if want_dbeta"
+                " or want_dq or want_dk else 0.0) if config.variant_2 == 'tokens'"
+                " else 0.0 + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_split_2 *"
+                " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) + estimate.part1_split_2 +"
+                " (0.0 + (estimate.part1_split_2 if want_dg else 0.0))) / rate.memory, estimate.part21_split_2,"
+                " estimate.part31_split_2, (estimate.part33_split_2 *"
+                " (estimate.part35_split_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
+                " estimate.part30_split_2 * estimate.part36_split_2 + estimate.part20_split_2) +"
+                " max(estimate.part33_split_2 * estimate.part35_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part37_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part21_split_2 + estimate.part31_split_2 + estimate.part37_split_2) if want_dg else 0.0) +"
+                " (estimate.part0_split_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + float(estimate.part38_split_2 * 4) *"
+                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part38_split_2 * 4), 1.0), 0.0) +"
+                " estimate.part62_split_2 + estimate.part63_split_2 + estimate.part62_split_2 +"
+                " estimate.part63_split_2 + (0.0 + (float(estimate.part38_split_2 * bytes_of(U)) if want_dbeta"
+                " else 0.0) + (float(estimate.part39_split_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part39_split_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part71_split_2, estimate.part92_split_2,"
+                " (estimate.part93_split_2 * (estimate.part95_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part69_split_2 * (0.0 + estimate.part96_split_2 + estimate.part96_split_2 +"
+                " estimate.part96_split_2 + estimate.part96_split_2) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part91_split_2 * estimate.part36_split_2 + estimate.part70_split_2) +"
+                " max(estimate.part93_split_2 * estimate.part95_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part97_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part71_split_2 + estimate.part92_split_2 + estimate.part97_split_2) if want_dbeta"
+                " or want_dq or want_dk else 0.0) if config.variant_2 == 'split'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + float(estimate.part0_row_2 * 4) +"
+                " float(estimate.part3_row_2 * 4) *"
+                " max(1.0 - estimate.part1_row_2 / max(float(estimate.part3_row_2 * 4), 1.0), 0.0) +"
+                " estimate.part2_row_2 + float(estimate.part0_row_2 * bytes_of(T)) + estimate.part2_row_2 +"
+                " float(estimate.part0_row_2 * bytes_of(T)) +"
+                " (0.0 + (float(estimate.part0_row_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part3_row_2 * bytes_of(U)) if want_dbeta else 0.0) +"
+                " (float(estimate.part0_row_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part29_row_2, estimate.part53_row_2,"
+                " (estimate.part54_row_2 * (estimate.part55_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part5_row_2) *"
+                " (0.0 + log2(float(estimate.part16_row_2)) * 1.0 + log2(float(estimate.part16_row_2)) * 1.0 +"
+                " log2(float(estimate.part16_row_2)) * 1.0 + log2(float(estimate.part16_row_2)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part52_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part28_row_2) +"
+                " max(estimate.part54_row_2 * estimate.part55_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part56_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part29_row_2 + estimate.part53_row_2 + estimate.part56_row_2) if want_dg or want_dbeta"
+                " or want_dq or want_dk else 0.0) if config.variant_2 == 'row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part33_looped_2 + estimate.part34_looped_2 +"
+                " estimate.part33_looped_2 + estimate.part34_looped_2 + estimate.part2_looped_2 +"
+                " float(estimate.part0_looped_2 * 4) + float(estimate.part35_looped_2 * 4) *"
+                " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part35_looped_2 * 4), 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part0_looped_2 * 4) if want_dg else 0.0) +"
+                " (float(estimate.part0_looped_2 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part0_looped_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part35_looped_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part44_looped_2, estimate.part70_looped_2,"
+                " (estimate.part71_looped_2 * (estimate.part74_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part42_looped_2 *"
+                " (0.0 + log2(float(estimate.part8_looped_2)) * 1.0 + log2(float(estimate.part8_looped_2)) * 1.0 +"
+                " log2(float(estimate.part8_looped_2)) * 1.0 + log2(float(estimate.part8_looped_2)) * 1.0) + 0.0 + 0.0"
+                " + 0.0) * fitted.nest_shuffle_latency + estimate.part69_looped_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part43_looped_2) +"
+                " max(estimate.part71_looped_2 * estimate.part74_looped_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part75_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part44_looped_2 + estimate.part70_looped_2 + estimate.part75_looped_2) if want_dg"
+                " or want_dbeta or want_dq or want_dk else 0.0))"
             ),
             terms=(
                 ("aligned.s_checkpoints", "True"),
@@ -7148,9 +6506,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0_stepwise_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_stepwise_1", "B * H * E * D"),
                 (
@@ -7249,8 +6607,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.scan_replay_latency", "3.0"),
-                ("fitted.scan_replay_issue", "6.0"),
-                ("launch.elements_tokens_row_flat_2", "max(tile.t_h_d_2, tile.t_h_2 * next_power_of_2(D))"),
+                ("fitted.scan_replay_issue", "15.0"),
+                ("launch.elements_tokens_row_flat_2", "max(tile.t_h_d_2, tile.t_2 * tile.h_2 * next_power_of_2(D))"),
                 (
                     "estimate.part0_tokens_row_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -7264,520 +6622,574 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
+                ("estimate.part4_tokens_row_flat_2", "gcd(16, N * H * D)"),
+                ("estimate.part5_tokens_row_flat_2", "N * H * D > 0"),
                 (
-                    "estimate.part4_tokens_row_flat_2",
+                    "estimate.part6_tokens_row_flat_2",
                     (
-                        "estimate.part2_tokens_row_flat_2 *"
-                        " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part2_tokens_row_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part5_tokens_row_flat_2", "gcd(16, N * H * D)"),
-                ("estimate.part6_tokens_row_flat_2", "N * H * D > 0"),
-                (
-                    "estimate.part7_tokens_row_flat_2",
-                    (
-                        "4 if estimate.part5_tokens_row_flat_2 < 4 and tile.t_h_d_2 >= 512"
-                        " and estimate.part6_tokens_row_flat_2 and stride1.readout == 1 and aligned.readout > 0"
+                        "4 if estimate.part4_tokens_row_flat_2 < 4 and tile.t_h_d_2 >= 512"
+                        " and estimate.part5_tokens_row_flat_2 and stride1.readout == 1 and aligned.readout > 0"
                         " and stride1.g == 1 and aligned.g > 0"
                         " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1"
                     ),
                 ),
                 (
-                    "estimate.part8_tokens_row_flat_2",
-                    "tiles(N * H * D + (estimate.part7_tokens_row_flat_2 - 1), tile.t_h_d_2)",
+                    "estimate.part7_tokens_row_flat_2",
+                    "tiles(N * H * D + (estimate.part6_tokens_row_flat_2 - 1), tile.t_h_d_2)",
                 ),
                 (
-                    "estimate.part9_tokens_row_flat_2",
+                    "estimate.part8_tokens_row_flat_2",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part1_tokens_row_flat_2 <= float(gpu.shared_bytes // 2)"
                         " else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part10_tokens_row_flat_2", "max(float(N * H) * float(D), 1.0)"),
-                ("estimate.part11_tokens_row_flat_2", "max(N * H * D, 1)"),
+                ("estimate.part9_tokens_row_flat_2", "max(float(N * H) * float(D), 1.0)"),
+                ("estimate.part10_tokens_row_flat_2", "max(N * H * D, 1)"),
+                (
+                    "estimate.part11_tokens_row_flat_2",
+                    (
+                        "(estimate.part9_tokens_row_flat_2"
+                        " if abs(estimate.part9_tokens_row_flat_2) >= 4.611686018427388e+18"
+                        " else float(estimate.part10_tokens_row_flat_2)) /"
+                        " float(cdiv(estimate.part10_tokens_row_flat_2, tile.t_h_d_2))"
+                    ),
+                ),
                 (
                     "estimate.part12_tokens_row_flat_2",
                     (
-                        "(estimate.part10_tokens_row_flat_2"
-                        " if abs(estimate.part10_tokens_row_flat_2) >= 4.611686018427388e+18"
-                        " else float(estimate.part11_tokens_row_flat_2)) /"
-                        " float(cdiv(estimate.part11_tokens_row_flat_2, tile.t_h_d_2))"
+                        "min(max(1 if estimate.part6_tokens_row_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                        " and estimate.part5_tokens_row_flat_2 and N * H * D % 2 == 1"
+                        " else estimate.part4_tokens_row_flat_2, 1) if estimate.part4_tokens_row_flat_2 < 16"
+                        " else estimate.part4_tokens_row_flat_2, 16, 4)"
                     ),
                 ),
                 (
                     "estimate.part13_tokens_row_flat_2",
                     (
-                        "min(max(1 if estimate.part7_tokens_row_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                        " and estimate.part6_tokens_row_flat_2 and N * H * D % 2 == 1"
-                        " else estimate.part5_tokens_row_flat_2, 1) if estimate.part5_tokens_row_flat_2 < 16"
-                        " else estimate.part5_tokens_row_flat_2, 16, 4)"
+                        "max(min(estimate.part12_tokens_row_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part6_tokens_row_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part14_tokens_row_flat_2",
-                    (
-                        "max(min(estimate.part13_tokens_row_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part7_tokens_row_flat_2, 4))"
-                    ),
+                    "max(min(estimate.part13_tokens_row_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part15_tokens_row_flat_2",
-                    "max(min(estimate.part14_tokens_row_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    (
+                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_h_d_2, estimate.part14_tokens_row_flat_2)))"
+                    ),
                 ),
                 (
                     "estimate.part16_tokens_row_flat_2",
                     (
-                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.t_h_d_2, estimate.part15_tokens_row_flat_2)))"
+                        "max(min(estimate.part12_tokens_row_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part6_tokens_row_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part17_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part13_tokens_row_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part7_tokens_row_flat_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_row_flat_2",
-                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part14_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part17_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part16_tokens_row_flat_2))) + 1.0"
+                        " (1.0 if estimate.part13_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part16_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part15_tokens_row_flat_2))) + 1.0"
                     ),
                 ),
-                ("estimate.part19_tokens_row_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part18_tokens_row_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part20_tokens_row_flat_2",
+                    "estimate.part19_tokens_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part9_tokens_row_flat_2 + 1.0 * estimate.part12_tokens_row_flat_2 *"
+                        "(0.0 + 1.0 * (estimate.part8_tokens_row_flat_2 + 1.0 * estimate.part11_tokens_row_flat_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part12_tokens_row_flat_2 if stride1.readout == 1 else 1.0) * 4.0)) * 1.0"
-                        " / 1.0 + 1.0 * estimate.part12_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part12_tokens_row_flat_2"
+                        " (max(1.0, estimate.part11_tokens_row_flat_2 if stride1.readout == 1 else 1.0) * 4.0)) * 1.0"
+                        " / 1.0 + 1.0 * estimate.part11_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11_tokens_row_flat_2"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part12_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12_tokens_row_flat_2"
+                        " (1.0 * estimate.part11_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11_tokens_row_flat_2"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_tokens_row_flat_2 -"
-                        " min(min(estimate.part18_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2)) *"
+                        " ((estimate.part17_tokens_row_flat_2 -"
+                        " min(min(estimate.part17_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part21_tokens_row_flat_2",
+                    "estimate.part20_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms)) * estimate.part20_tokens_row_flat_2 /"
+                        "float(cdiv(estimate.part7_tokens_row_flat_2, gpu.sms)) * estimate.part19_tokens_row_flat_2 /"
                         " rate.clock"
                     ),
                 ),
-                ("estimate.part22_tokens_row_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part21_tokens_row_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
-                    "estimate.part23_tokens_row_flat_2",
+                    "estimate.part22_tokens_row_flat_2",
                     (
-                        "fitted.nest_peeled * float(estimate.part16_tokens_row_flat_2)"
-                        " if estimate.part7_tokens_row_flat_2 > 1 else 0.0"
+                        "fitted.nest_peeled * float(estimate.part15_tokens_row_flat_2)"
+                        " if estimate.part6_tokens_row_flat_2 > 1 else 0.0"
                     ),
                 ),
                 (
+                    "estimate.part23_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tokens_row_flat_2)",
+                ),
+                (
                     "estimate.part24_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_tokens_row_flat_2)",
+                    (
+                        "max(min(estimate.part12_tokens_row_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part6_tokens_row_flat_2, 4))"
+                    ),
                 ),
                 (
                     "estimate.part25_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part13_tokens_row_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part7_tokens_row_flat_2, 4))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15_tokens_row_flat_2 * (2 + (31 if want_dg else 0))"
+                        " + 1) + (estimate.part21_tokens_row_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_row_flat_2,"
+                        " estimate.part13_tokens_row_flat_2)) + estimate.part22_tokens_row_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_row_flat_2,"
+                        " estimate.part16_tokens_row_flat_2)) + estimate.part22_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part16_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_row_flat_2"
+                        " else estimate.part23_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_tokens_row_flat_2,"
+                        " estimate.part24_tokens_row_flat_2)) + estimate.part22_tokens_row_flat_2 +"
+                        " (0.0 if min(estimate.part24_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_row_flat_2"
+                        " else estimate.part23_tokens_row_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part26_tokens_row_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16_tokens_row_flat_2 * (2 + (31 if want_dg else 0))"
-                        " + 1) + (estimate.part22_tokens_row_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_row_flat_2,"
-                        " estimate.part14_tokens_row_flat_2)) + estimate.part23_tokens_row_flat_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_row_flat_2,"
-                        " estimate.part17_tokens_row_flat_2)) + estimate.part23_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part17_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_row_flat_2"
-                        " else estimate.part24_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16_tokens_row_flat_2,"
-                        " estimate.part25_tokens_row_flat_2)) + estimate.part23_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part25_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_row_flat_2"
-                        " else estimate.part24_tokens_row_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part7_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part25_tokens_row_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part27_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part26_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part7_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part17_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part11_tokens_row_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part11_tokens_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part28_tokens_row_flat_2",
-                    (
-                        "max(float(cdiv(estimate.part8_tokens_row_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part18_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2),"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part12_tokens_row_flat_2 * 4.0 + 1.0 *"
-                        " estimate.part12_tokens_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part29_tokens_row_flat_2",
                     "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
                 ),
                 (
-                    "estimate.part30_tokens_row_flat_2",
+                    "estimate.part29_tokens_row_flat_2",
                     "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
                 ),
                 (
-                    "estimate.part31_tokens_row_flat_2",
-                    "float(estimate.part8_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "estimate.part30_tokens_row_flat_2",
+                    "float(estimate.part7_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part32_tokens_row_flat_2", "float(N * H * 4)"),
-                ("estimate.part33_tokens_row_flat_2", "float(N * H * D * bytes_of(T))"),
-                ("estimate.part34_tokens_row_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
-                ("estimate.part35_tokens_row_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
-                ("estimate.part36_tokens_row_flat_2", "1.0 * float(max(D, 1)) * estimate.part35_tokens_row_flat_2"),
-                ("estimate.part37_tokens_row_flat_2", "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16)"),
+                ("estimate.part31_tokens_row_flat_2", "min(H * N, N * H)"),
+                ("estimate.part32_tokens_row_flat_2", "min(H * N * D, N * H * D)"),
+                (
+                    "estimate.part33_tokens_row_flat_2",
+                    (
+                        "float(estimate.part32_tokens_row_flat_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_row_flat_2 /"
+                        " max(float(estimate.part32_tokens_row_flat_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part34_tokens_row_flat_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
+                ("estimate.part35_tokens_row_flat_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part36_tokens_row_flat_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part37_tokens_row_flat_2",
+                    "1.0 * estimate.part35_tokens_row_flat_2 * estimate.part36_tokens_row_flat_2 * 4.0",
+                ),
                 (
                     "estimate.part38_tokens_row_flat_2",
-                    "min(min(estimate.part37_tokens_row_flat_2, 4) if stride1.readout_2 == 1 else 1, tile.t_h_2)",
+                    "1.0 * float(max(D, 1)) * estimate.part35_tokens_row_flat_2 * estimate.part36_tokens_row_flat_2",
                 ),
-                ("estimate.part39_tokens_row_flat_2", "gcd(16, stride1.t9, N * H)"),
-                ("estimate.part40_tokens_row_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part39_tokens_row_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part40_tokens_row_flat_2",
+                    (
+                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
                 (
                     "estimate.part41_tokens_row_flat_2",
                     (
-                        "estimate.part40_tokens_row_flat_2"
-                        " if gcd(16, D, stride2.t9) < estimate.part40_tokens_row_flat_2"
-                        " and next_power_of_2(D) >= 512 and D + estimate.part40_tokens_row_flat_2 - 1 <="
-                        " next_power_of_2(D) and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                        " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                        " and stride2.q % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and stride1.dkey == 1 and aligned.dkey > 0"
-                        " and stride2.dkey >= 0 and stride2.dkey % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
-                        " estimate.part40_tokens_row_flat_2 and stride1.k == 1 and aligned.k > 0"
-                        " and stride2.k >= 0 and stride2.k % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
-                        " estimate.part40_tokens_row_flat_2"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
-                        " estimate.part40_tokens_row_flat_2)"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % estimate.part40_tokens_row_flat_2 == stride2.t9 %"
-                        " estimate.part40_tokens_row_flat_2) else 1"
+                        "max(0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part40_tokens_row_flat_2"
+                        " if estimate.part40_tokens_row_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part42_tokens_row_flat_2",
                     (
-                        "gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
-                        " else 0, stride2.dk if want_dk else 0)"
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part43_tokens_row_flat_2",
                     (
-                        "max(1 if estimate.part41_tokens_row_flat_2 > 1 else 0 if stride1.t9 == 1"
-                        " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part42_tokens_row_flat_2"
-                        " if estimate.part42_tokens_row_flat_2 < 16 else 1, 1)"
+                        "max(min(estimate.part42_tokens_row_flat_2, tile.t_2 * tile.h_2 * next_power_of_2(D) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part44_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part39_tokens_row_flat_2 < 16"
-                        " else estimate.part39_tokens_row_flat_2, 16, 4) if stride2.t9 == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.t9, D) < 16"
-                        " else gcd(16, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, next_power_of_2(D)),"
-                        " min(estimate.part41_tokens_row_flat_2, 4))"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part43_tokens_row_flat_2, next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part45_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part44_tokens_row_flat_2, tile.t_h_2 * next_power_of_2(D) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part43_tokens_row_flat_2, tile.h_2 * next_power_of_2(D))))"
                     ),
                 ),
                 (
                     "estimate.part46_tokens_row_flat_2",
                     (
-                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part45_tokens_row_flat_2,"
-                        " next_power_of_2(D))))"
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
                     ),
                 ),
                 (
                     "estimate.part47_tokens_row_flat_2",
-                    (
-                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                        " if next_power_of_2(D) >= 128 and estimate.part41_tokens_row_flat_2 - 1 == 0"
-                        " else next_power_of_2(D)"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part43_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part48_tokens_row_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part45_tokens_row_flat_2))",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part46_tokens_row_flat_2) * estimate.part46_tokens_row_flat_2,"
+                        " estimate.part47_tokens_row_flat_2) * estimate.part44_tokens_row_flat_2 *"
+                        " estimate.part45_tokens_row_flat_2"
+                    ),
                 ),
                 (
                     "estimate.part49_tokens_row_flat_2",
                     (
-                        "cdiv(cdiv(max(D, 1), estimate.part47_tokens_row_flat_2) * estimate.part47_tokens_row_flat_2,"
-                        " estimate.part48_tokens_row_flat_2) * estimate.part46_tokens_row_flat_2"
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part50_tokens_row_flat_2", "gcd(16, stride1.q, N * H)"),
-                ("estimate.part51_tokens_row_flat_2", "min(estimate.part41_tokens_row_flat_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part50_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
                 (
                     "estimate.part52_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part50_tokens_row_flat_2 < 16"
-                        " else estimate.part50_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride2.q, D) < 16 else gcd(16, stride2.q, D), 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
-                    ),
-                ),
-                ("estimate.part53_tokens_row_flat_2", "gcd(16, stride1.dkey, N * H)"),
-                (
-                    "estimate.part54_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part53_tokens_row_flat_2 < 16"
-                        " else estimate.part53_tokens_row_flat_2, 16, 4) if stride2.dkey == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part43_tokens_row_flat_2 if gcd(16, stride2.dkey, D) < 16"
-                        " else gcd(16, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, next_power_of_2(D)),"
-                        " min(estimate.part41_tokens_row_flat_2, 4))"
-                    ),
-                ),
-                ("estimate.part55_tokens_row_flat_2", "gcd(16, stride1.k, N * H)"),
-                (
-                    "estimate.part56_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part55_tokens_row_flat_2 < 16"
-                        " else estimate.part55_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if gcd(16, stride2.k, D) < 16 else gcd(16, stride2.k, D), 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part57_tokens_row_flat_2",
-                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part38_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part44_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part52_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part54_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part56_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49_tokens_row_flat_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part46_tokens_row_flat_2,"
-                        " estimate.part49_tokens_row_flat_2))) + 1.0"
+                        " (1.0 if estimate.part39_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_tokens_row_flat_2 * estimate.part45_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part42_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part49_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part48_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part50_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part51_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part48_tokens_row_flat_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part44_tokens_row_flat_2 *"
+                        " estimate.part45_tokens_row_flat_2, estimate.part48_tokens_row_flat_2))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part58_tokens_row_flat_2",
+                    "estimate.part53_tokens_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part9_tokens_row_flat_2 + 1.0 * estimate.part35_tokens_row_flat_2 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part35_tokens_row_flat_2 if stride1.readout_2 == 1 else 1.0) * 4.0)) *"
-                        " 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
-                        " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
-                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part35_tokens_row_flat_2 if stride2.q == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        "(0.0 + 1.0 * (estimate.part8_tokens_row_flat_2 + estimate.part37_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part36_tokens_row_flat_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_tokens_row_flat_2"
+                        " * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part36_tokens_row_flat_2 if stride3.t9 == 1 else 1.0),"
+                        " estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.t9) else 1.0) if stride2.t9 == 1"
+                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        " if float(max(D, 1)) >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) * 4.0)) *"
+                        " 1.0 / 1.0 + estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
+                        " if stride3.q == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.q) else 1.0) if stride2.q == 1"
+                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
                         " if float(max(D, 1)) >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part38_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.dkey) else 1.0)"
                         " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
                         " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
-                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36_tokens_row_flat_2 *"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38_tokens_row_flat_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part35_tokens_row_flat_2 if stride2.k == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        " (max(max(max(1.0, estimate.part36_tokens_row_flat_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.k) else 1.0) if stride2.k == 1"
+                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
                         " if float(max(D, 1)) >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part35_tokens_row_flat_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35_tokens_row_flat_2"
+                        " (1.0 * estimate.part35_tokens_row_flat_2 * estimate.part36_tokens_row_flat_2 *"
+                        " float(bytes_of(U)) * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part36_tokens_row_flat_2 if stride2.dbeta == 1 else 1.0),"
+                        " estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
-                        " (estimate.part36_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
-                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part36_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part35_tokens_row_flat_2"
-                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part35_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_row_flat_2 -"
-                        " min(min(estimate.part57_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2)) *"
+                        " (estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        " if float(max(D, 1)) >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part36_tokens_row_flat_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part35_tokens_row_flat_2 *"
+                        " (estimate.part36_tokens_row_flat_2"
+                        " if estimate.part35_tokens_row_flat_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), float(max(D, 1)) * (estimate.part35_tokens_row_flat_2"
+                        " if float(max(D, 1)) >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part52_tokens_row_flat_2 -"
+                        " min(min(estimate.part52_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part59_tokens_row_flat_2",
-                    "float(estimate.part34_tokens_row_flat_2) * estimate.part58_tokens_row_flat_2 / rate.clock",
+                    "estimate.part54_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part34_tokens_row_flat_2, gpu.sms)) * estimate.part53_tokens_row_flat_2 /"
+                        " rate.clock"
+                    ),
+                ),
+                ("estimate.part55_tokens_row_flat_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part56_tokens_row_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44_tokens_row_flat_2 * estimate.part45_tokens_row_flat_2)"
+                    ),
                 ),
                 (
-                    "estimate.part60_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_tokens_row_flat_2)",
+                    "estimate.part57_tokens_row_flat_2",
+                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
+                (
+                    "estimate.part58_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48_tokens_row_flat_2)",
+                ),
+                ("estimate.part59_tokens_row_flat_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part60_tokens_row_flat_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
                     "estimate.part61_tokens_row_flat_2",
                     (
-                        "fitted.nest_peeled * float(estimate.part49_tokens_row_flat_2)"
-                        " if estimate.part41_tokens_row_flat_2 > 1 else 0.0"
+                        "max(min(min(1 if estimate.part59_tokens_row_flat_2 < 16"
+                        " else estimate.part59_tokens_row_flat_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part60_tokens_row_flat_2 < 16"
+                        " else estimate.part60_tokens_row_flat_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
                     ),
                 ),
                 (
                     "estimate.part62_tokens_row_flat_2",
-                    "cdiv(next_power_of_2(D) * tile.t_h_2, config.warps_2 * gpu.warp_size)",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
                     "estimate.part63_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49_tokens_row_flat_2)",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
                 ),
                 (
                     "estimate.part64_tokens_row_flat_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part65_tokens_row_flat_2",
                     (
-                        "min(min(estimate.part37_tokens_row_flat_2, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.t_h_2)"
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if estimate.part62_tokens_row_flat_2 < 16"
+                        " else estimate.part62_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if estimate.part63_tokens_row_flat_2 < 16"
+                        " else estimate.part63_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if estimate.part64_tokens_row_flat_2 < 16"
+                        " else estimate.part64_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part65_tokens_row_flat_2", "gcd(16, stride1.dq if want_dq else 0, N * H)"),
-                ("estimate.part66_tokens_row_flat_2", "gcd(16, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part66_tokens_row_flat_2",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
                 (
                     "estimate.part67_tokens_row_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part68_tokens_row_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part69_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part65_tokens_row_flat_2 < 16"
-                        " else estimate.part65_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if estimate.part66_tokens_row_flat_2 < 16"
-                        " else estimate.part66_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if estimate.part66_tokens_row_flat_2 < 16"
+                        " else estimate.part66_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if estimate.part67_tokens_row_flat_2 < 16"
+                        " else estimate.part67_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(estimate.part41_tokens_row_flat_2"
+                        " if estimate.part68_tokens_row_flat_2 < 16"
+                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part68_tokens_row_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
-                ("estimate.part69_tokens_row_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
                 (
                     "estimate.part70_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part43_tokens_row_flat_2 if estimate.part68_tokens_row_flat_2 < 16"
-                        " else estimate.part68_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part43_tokens_row_flat_2"
-                        " if estimate.part69_tokens_row_flat_2 < 16"
-                        " else estimate.part69_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)), estimate.part51_tokens_row_flat_2)"
-                    ),
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part43_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part71_tokens_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part45_tokens_row_flat_2))",
+                    (
+                        "float(estimate.part44_tokens_row_flat_2 * estimate.part45_tokens_row_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part70_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part47_tokens_row_flat_2 >"
+                        " estimate.part70_tokens_row_flat_2 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part72_tokens_row_flat_2",
                     (
-                        "float(estimate.part46_tokens_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part71_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part48_tokens_row_flat_2 >"
-                        " estimate.part71_tokens_row_flat_2 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_tokens_row_flat_2 + 1 +"
+                        " estimate.part44_tokens_row_flat_2 * estimate.part45_tokens_row_flat_2 *"
+                        " (7 + (11 if want_dq and normalise else 0) + (11 if want_dk and normalise else 0)) +"
+                        " estimate.part48_tokens_row_flat_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 19 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0))) +"
+                        " (estimate.part21_tokens_row_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2 *"
+                        " estimate.part45_tokens_row_flat_2, estimate.part39_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part39_tokens_row_flat_2, estimate.part55_tokens_row_flat_2) == 0"
+                        " else estimate.part56_tokens_row_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part48_tokens_row_flat_2, estimate.part42_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48_tokens_row_flat_2,"
+                        " estimate.part49_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part58_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48_tokens_row_flat_2,"
+                        " estimate.part50_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part50_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part58_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48_tokens_row_flat_2,"
+                        " estimate.part51_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part51_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part58_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2 *"
+                        " estimate.part45_tokens_row_flat_2, estimate.part61_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part61_tokens_row_flat_2, estimate.part55_tokens_row_flat_2) == 0"
+                        " else estimate.part56_tokens_row_flat_2)) / 1.0 if want_dbeta else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part48_tokens_row_flat_2,"
+                        " estimate.part65_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part65_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part58_tokens_row_flat_2)) / 1.0"
+                        " if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part48_tokens_row_flat_2, estimate.part69_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part69_tokens_row_flat_2, estimate.part57_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part58_tokens_row_flat_2)) / 1.0"
+                        " if want_dk else 0.0)) + (0.0 + estimate.part71_tokens_row_flat_2 +"
+                        " estimate.part71_tokens_row_flat_2 + estimate.part71_tokens_row_flat_2 +"
+                        " estimate.part71_tokens_row_flat_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part73_tokens_row_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part46_tokens_row_flat_2 *"
-                        " (27 + (1 if want_dbeta else 0) + (11 if want_dq and normalise else 0) +"
-                        " (11 if want_dk and normalise else 0)) + 1 + estimate.part49_tokens_row_flat_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 19 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0))) +"
-                        " (estimate.part22_tokens_row_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2,"
-                        " estimate.part38_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part38_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part60_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part44_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part52_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part52_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part54_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part54_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part56_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part56_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2,"
-                        " estimate.part64_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part64_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part60_tokens_row_flat_2)) / 1.0 if want_dbeta else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part49_tokens_row_flat_2,"
-                        " estimate.part67_tokens_row_flat_2)) + estimate.part61_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part67_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0"
-                        " if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part49_tokens_row_flat_2, estimate.part70_tokens_row_flat_2)) +"
-                        " estimate.part61_tokens_row_flat_2 +"
-                        " (0.0 if min(estimate.part70_tokens_row_flat_2, estimate.part62_tokens_row_flat_2) =="
-                        " estimate.part45_tokens_row_flat_2 else estimate.part63_tokens_row_flat_2)) / 1.0"
-                        " if want_dk else 0.0)) + (0.0 + estimate.part72_tokens_row_flat_2 +"
-                        " estimate.part72_tokens_row_flat_2 + estimate.part72_tokens_row_flat_2 +"
-                        " estimate.part72_tokens_row_flat_2) + 0.0))"
+                        "float(cdiv(estimate.part34_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part72_tokens_row_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part74_tokens_row_flat_2",
                     (
-                        "float(estimate.part34_tokens_row_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part73_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part34_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part52_tokens_row_flat_2, 255.0), estimate.part18_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part37_tokens_row_flat_2 + estimate.part38_tokens_row_flat_2 * 4.0"
+                        " + estimate.part38_tokens_row_flat_2 * float(bytes_of(T)) + estimate.part38_tokens_row_flat_2"
+                        " * 4.0 + estimate.part38_tokens_row_flat_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part75_tokens_row_flat_2",
-                    (
-                        "max(float(estimate.part34_tokens_row_flat_2) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part57_tokens_row_flat_2, 255.0), estimate.part19_tokens_row_flat_2),"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part35_tokens_row_flat_2 * 4.0 +"
-                        " estimate.part36_tokens_row_flat_2 * 4.0 + estimate.part36_tokens_row_flat_2 *"
-                        " float(bytes_of(T)) + estimate.part36_tokens_row_flat_2 * 4.0 +"
-                        " estimate.part36_tokens_row_flat_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part76_tokens_row_flat_2",
-                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
+                    "float(estimate.part34_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
@@ -7805,7 +7217,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_dispatch", "1.96"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
-                ("launch.elements_tokens_flat_2", "max(tile.t_h_d_2, tile.t_h_2 * tile.d_2)"),
+                ("launch.elements_tokens_flat_2", "max(tile.t_h_d_2, tile.t_2 * tile.h_2 * tile.d_2)"),
                 (
                     "estimate.part0_tokens_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -7819,807 +7231,2235 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
+                ("estimate.part4_tokens_flat_2", "gcd(16, N * H * D)"),
+                ("estimate.part5_tokens_flat_2", "N * H * D > 0"),
                 (
-                    "estimate.part4_tokens_flat_2",
+                    "estimate.part6_tokens_flat_2",
                     (
-                        "estimate.part2_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(estimate.part2_tokens_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part5_tokens_flat_2", "gcd(16, N * H * D)"),
-                ("estimate.part6_tokens_flat_2", "N * H * D > 0"),
-                (
-                    "estimate.part7_tokens_flat_2",
-                    (
-                        "4 if estimate.part5_tokens_flat_2 < 4 and tile.t_h_d_2 >= 512"
-                        " and estimate.part6_tokens_flat_2 and stride1.readout == 1 and aligned.readout > 0"
+                        "4 if estimate.part4_tokens_flat_2 < 4 and tile.t_h_d_2 >= 512"
+                        " and estimate.part5_tokens_flat_2 and stride1.readout == 1 and aligned.readout > 0"
                         " and stride1.g == 1 and aligned.g > 0"
                         " and (not want_dg or stride1.dg == 1 and aligned.dg > 0) else 1"
                     ),
                 ),
-                ("estimate.part8_tokens_flat_2", "tiles(N * H * D + (estimate.part7_tokens_flat_2 - 1), tile.t_h_d_2)"),
+                ("estimate.part7_tokens_flat_2", "tiles(N * H * D + (estimate.part6_tokens_flat_2 - 1), tile.t_h_d_2)"),
                 (
-                    "estimate.part9_tokens_flat_2",
+                    "estimate.part8_tokens_flat_2",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part1_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
                         " else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part10_tokens_flat_2", "max(float(N * H) * float(D), 1.0)"),
-                ("estimate.part11_tokens_flat_2", "max(N * H * D, 1)"),
+                ("estimate.part9_tokens_flat_2", "max(float(N * H) * float(D), 1.0)"),
+                ("estimate.part10_tokens_flat_2", "max(N * H * D, 1)"),
+                (
+                    "estimate.part11_tokens_flat_2",
+                    (
+                        "(estimate.part9_tokens_flat_2 if abs(estimate.part9_tokens_flat_2) >= 4.611686018427388e+18"
+                        " else float(estimate.part10_tokens_flat_2)) /"
+                        " float(cdiv(estimate.part10_tokens_flat_2, tile.t_h_d_2))"
+                    ),
+                ),
                 (
                     "estimate.part12_tokens_flat_2",
                     (
-                        "(estimate.part10_tokens_flat_2 if abs(estimate.part10_tokens_flat_2) >= 4.611686018427388e+18"
-                        " else float(estimate.part11_tokens_flat_2)) /"
-                        " float(cdiv(estimate.part11_tokens_flat_2, tile.t_h_d_2))"
+                        "min(max(1 if estimate.part6_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1) and estimate.part5_tokens_flat_2"
+                        " and N * H * D % 2 == 1 else estimate.part4_tokens_flat_2, 1)"
+                        " if estimate.part4_tokens_flat_2 < 16 else estimate.part4_tokens_flat_2, 16, 4)"
                     ),
                 ),
                 (
                     "estimate.part13_tokens_flat_2",
                     (
-                        "min(max(1 if estimate.part7_tokens_flat_2 > 1 else 0 if stride1.readout == 1"
-                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1) and estimate.part6_tokens_flat_2"
-                        " and N * H * D % 2 == 1 else estimate.part5_tokens_flat_2, 1)"
-                        " if estimate.part5_tokens_flat_2 < 16 else estimate.part5_tokens_flat_2, 16, 4)"
+                        "max(min(estimate.part12_tokens_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part6_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part14_tokens_flat_2",
-                    (
-                        "max(min(estimate.part13_tokens_flat_2 if stride1.readout == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part7_tokens_flat_2, 4))"
-                    ),
+                    "max(min(estimate.part13_tokens_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part15_tokens_flat_2",
-                    "max(min(estimate.part14_tokens_flat_2, tile.t_h_d_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                    (
+                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.t_h_d_2, estimate.part14_tokens_flat_2)))"
+                    ),
                 ),
                 (
                     "estimate.part16_tokens_flat_2",
                     (
-                        "cdiv(tile.t_h_d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.t_h_d_2, estimate.part15_tokens_flat_2)))"
+                        "max(min(estimate.part12_tokens_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part6_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part17_tokens_flat_2",
                     (
-                        "max(min(estimate.part13_tokens_flat_2 if stride1.g == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part7_tokens_flat_2, 4))"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_flat_2",
-                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part14_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tokens_flat_2) +"
-                        " (1.0 if estimate.part17_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part16_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part16_tokens_flat_2))) + 1.0"
+                        " (1.0 if estimate.part13_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tokens_flat_2) +"
+                        " (1.0 if estimate.part16_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part15_tokens_flat_2))) + 1.0"
                     ),
                 ),
-                ("estimate.part19_tokens_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part18_tokens_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part20_tokens_flat_2",
+                    "estimate.part19_tokens_flat_2",
                     (
-                        "(0.0 + 1.0 * (estimate.part9_tokens_flat_2 + 1.0 * estimate.part12_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part12_tokens_flat_2"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part12_tokens_flat_2"
+                        "(0.0 + 1.0 * (estimate.part8_tokens_flat_2 + 1.0 * estimate.part11_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11_tokens_flat_2"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part11_tokens_flat_2"
                         " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part12_tokens_flat_2 if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part12_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part12_tokens_flat_2"
+                        " (max(1.0, estimate.part11_tokens_flat_2 if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part11_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11_tokens_flat_2"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18_tokens_flat_2 -"
-                        " min(min(estimate.part18_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2)) *"
+                        " ((estimate.part17_tokens_flat_2 -"
+                        " min(min(estimate.part17_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part21_tokens_flat_2",
-                    "float(cdiv(estimate.part8_tokens_flat_2, gpu.sms)) * estimate.part20_tokens_flat_2 / rate.clock",
+                    "estimate.part20_tokens_flat_2",
+                    "float(cdiv(estimate.part7_tokens_flat_2, gpu.sms)) * estimate.part19_tokens_flat_2 / rate.clock",
                 ),
-                ("estimate.part22_tokens_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part21_tokens_flat_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
-                    "estimate.part23_tokens_flat_2",
+                    "estimate.part22_tokens_flat_2",
                     (
-                        "fitted.nest_peeled * float(estimate.part16_tokens_flat_2)"
-                        " if estimate.part7_tokens_flat_2 > 1 else 0.0"
+                        "fitted.nest_peeled * float(estimate.part15_tokens_flat_2)"
+                        " if estimate.part6_tokens_flat_2 > 1 else 0.0"
                     ),
                 ),
                 (
+                    "estimate.part23_tokens_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_tokens_flat_2)",
+                ),
+                (
                     "estimate.part24_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_tokens_flat_2)",
+                    (
+                        "max(min(estimate.part12_tokens_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
+                        " min(estimate.part6_tokens_flat_2, 4))"
+                    ),
                 ),
                 (
                     "estimate.part25_tokens_flat_2",
                     (
-                        "max(min(estimate.part13_tokens_flat_2 if stride1.dg == 1 else 1, tile.t_h_d_2),"
-                        " min(estimate.part7_tokens_flat_2, 4))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15_tokens_flat_2 * (2 + (31 if want_dg else 0)) + 1)"
+                        " + (estimate.part21_tokens_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_flat_2,"
+                        " estimate.part13_tokens_flat_2)) + estimate.part22_tokens_flat_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_tokens_flat_2,"
+                        " estimate.part16_tokens_flat_2)) + estimate.part22_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part16_tokens_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_flat_2"
+                        " else estimate.part23_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_tokens_flat_2,"
+                        " estimate.part24_tokens_flat_2)) + estimate.part22_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part24_tokens_flat_2,"
+                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_tokens_flat_2"
+                        " else estimate.part23_tokens_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part26_tokens_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16_tokens_flat_2 * (2 + (31 if want_dg else 0)) + 1)"
-                        " + (estimate.part22_tokens_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_flat_2,"
-                        " estimate.part14_tokens_flat_2)) + estimate.part23_tokens_flat_2) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_flat_2,"
-                        " estimate.part17_tokens_flat_2)) + estimate.part23_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part17_tokens_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_flat_2"
-                        " else estimate.part24_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16_tokens_flat_2,"
-                        " estimate.part25_tokens_flat_2)) + estimate.part23_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part25_tokens_flat_2,"
-                        " cdiv(tile.t_h_d_2, config.warps_2 * gpu.warp_size)) == estimate.part15_tokens_flat_2"
-                        " else estimate.part24_tokens_flat_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
+                        "float(cdiv(estimate.part7_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part25_tokens_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part27_tokens_flat_2",
                     (
-                        "float(cdiv(estimate.part8_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part26_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28_tokens_flat_2",
-                    (
-                        "max(float(cdiv(estimate.part8_tokens_flat_2, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part7_tokens_flat_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part18_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2), rate.threads)"
+                        " min(min(estimate.part17_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2), rate.threads)"
                         " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + 1.0 * estimate.part12_tokens_flat_2 * 4.0 + 1.0 *"
-                        " estimate.part12_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (4.0 + 1.0 * estimate.part11_tokens_flat_2 * 4.0 + 1.0 *"
+                        " estimate.part11_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29_tokens_flat_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part28_tokens_flat_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part31_tokens_flat_2",
-                    "float(estimate.part8_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "estimate.part30_tokens_flat_2",
+                    "float(estimate.part7_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part32_tokens_flat_2", "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16)"),
+                ("estimate.part31_tokens_flat_2", "min(H * N * D, N * H * D)"),
                 (
-                    "estimate.part33_tokens_flat_2",
-                    "min(min(estimate.part32_tokens_flat_2, 4) if stride1.readout_2 == 1 else 1, tile.t_h_2)",
+                    "estimate.part32_tokens_flat_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
                 ),
-                ("estimate.part34_tokens_flat_2", "gcd(16, stride1.t9, N * H)"),
-                ("estimate.part35_tokens_flat_2", "16 // min(4, bytes_of(T))"),
+                ("estimate.part33_tokens_flat_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part34_tokens_flat_2",
+                    (
+                        "estimate.part33_tokens_flat_2 if gcd(16, D, stride3.t9, stride2.t9) <"
+                        " estimate.part33_tokens_flat_2 and tile.d_2 >= 512 and D > 0"
+                        " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
+                        " and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                        " and stride3.q >= 0 and stride3.q % estimate.part33_tokens_flat_2 == stride3.t9 %"
+                        " estimate.part33_tokens_flat_2 and stride2.q >= 0"
+                        " and stride2.q % estimate.part33_tokens_flat_2 == stride2.t9 % estimate.part33_tokens_flat_2"
+                        " and stride1.dkey == 1 and aligned.dkey > 0 and stride3.dkey >= 0"
+                        " and stride3.dkey % estimate.part33_tokens_flat_2 == stride3.t9 %"
+                        " estimate.part33_tokens_flat_2 and stride2.dkey >= 0"
+                        " and stride2.dkey % estimate.part33_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part33_tokens_flat_2 and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                        " and stride3.k % estimate.part33_tokens_flat_2 == stride3.t9 % estimate.part33_tokens_flat_2"
+                        " and stride2.k >= 0 and stride2.k % estimate.part33_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part33_tokens_flat_2 and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % estimate.part33_tokens_flat_2 == stride3.t9 %"
+                        " estimate.part33_tokens_flat_2 and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part33_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part33_tokens_flat_2) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % estimate.part33_tokens_flat_2 == stride3.t9 %"
+                        " estimate.part33_tokens_flat_2 and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part33_tokens_flat_2 == stride2.t9 %"
+                        " estimate.part33_tokens_flat_2) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_flat_2",
+                    (
+                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
                 (
                     "estimate.part36_tokens_flat_2",
                     (
-                        "estimate.part35_tokens_flat_2 if gcd(16, D, stride2.t9) < estimate.part35_tokens_flat_2"
-                        " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                        " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
-                        " and stride2.q >= 0 and stride2.q % estimate.part35_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part35_tokens_flat_2 and stride1.dkey == 1 and aligned.dkey > 0"
-                        " and stride2.dkey >= 0 and stride2.dkey % estimate.part35_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part35_tokens_flat_2 and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                        " and stride2.k % estimate.part35_tokens_flat_2 == stride2.t9 % estimate.part35_tokens_flat_2"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % estimate.part35_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part35_tokens_flat_2) and"
-                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % estimate.part35_tokens_flat_2 == stride2.t9 %"
-                        " estimate.part35_tokens_flat_2) else 1"
+                        "max(1 if estimate.part34_tokens_flat_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
+                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part35_tokens_flat_2 if estimate.part35_tokens_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part37_tokens_flat_2",
                     (
-                        "gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
-                        " else 0, stride2.dk if want_dk else 0)"
+                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2),"
+                        " min(estimate.part34_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part38_tokens_flat_2",
                     (
-                        "max(1 if estimate.part36_tokens_flat_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
-                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
-                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
-                        " else estimate.part37_tokens_flat_2 if estimate.part37_tokens_flat_2 < 16 else 1, 1)"
+                        "max(min(estimate.part37_tokens_flat_2, tile.t_2 * tile.h_2 * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part39_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part34_tokens_flat_2 < 16"
-                        " else estimate.part34_tokens_flat_2, 16, 4) if stride2.t9 == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part38_tokens_flat_2 if gcd(16, stride2.t9, D) < 16"
-                        " else gcd(16, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2),"
-                        " min(estimate.part36_tokens_flat_2, 4))"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part38_tokens_flat_2, tile.d_2)))"
                     ),
                 ),
                 (
                     "estimate.part40_tokens_flat_2",
                     (
-                        "max(min(estimate.part39_tokens_flat_2, tile.t_h_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part38_tokens_flat_2, tile.h_2 * tile.d_2)))"
                     ),
                 ),
                 (
                     "estimate.part41_tokens_flat_2",
-                    (
-                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part40_tokens_flat_2, tile.d_2)))"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part38_tokens_flat_2))",
                 ),
                 (
                     "estimate.part42_tokens_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part40_tokens_flat_2))",
+                    (
+                        "cdiv(tile.d_2, estimate.part41_tokens_flat_2) * estimate.part39_tokens_flat_2 *"
+                        " estimate.part40_tokens_flat_2"
+                    ),
                 ),
                 (
                     "estimate.part43_tokens_flat_2",
-                    "float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2)",
-                ),
-                (
-                    "estimate.part44_tokens_flat_2",
                     (
-                        "(1.0 if estimate.part39_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43_tokens_flat_2"
+                        "(1.0 if estimate.part37_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part42_tokens_flat_2)"
                     ),
                 ),
-                ("estimate.part45_tokens_flat_2", "gcd(16, stride1.q, N * H)"),
-                ("estimate.part46_tokens_flat_2", "min(estimate.part36_tokens_flat_2, 16 // bytes_of(T))"),
+                ("estimate.part44_tokens_flat_2", "min(estimate.part34_tokens_flat_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part45_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_flat_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part45_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part42_tokens_flat_2)"
+                    ),
+                ),
                 (
                     "estimate.part47_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part45_tokens_flat_2 < 16"
-                        " else estimate.part45_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
-                        " if gcd(16, stride2.q, D) < 16 else gcd(16, stride2.q, D), 16, 16 // bytes_of(T))"
-                        " if stride1.q == 1 else 1, tile.d_2), estimate.part46_tokens_flat_2)"
+                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part36_tokens_flat_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2),"
+                        " min(estimate.part34_tokens_flat_2, 4))"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_flat_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part47_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part43_tokens_flat_2"
+                        "(1.0 if estimate.part47_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part42_tokens_flat_2)"
                     ),
                 ),
-                ("estimate.part49_tokens_flat_2", "gcd(16, stride1.dkey, N * H)"),
+                (
+                    "estimate.part49_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part36_tokens_flat_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
+                    ),
+                ),
                 (
                     "estimate.part50_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part49_tokens_flat_2 < 16"
-                        " else estimate.part49_tokens_flat_2, 16, 4) if stride2.dkey == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part38_tokens_flat_2 if gcd(16, stride2.dkey, D) < 16"
-                        " else gcd(16, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2),"
-                        " min(estimate.part36_tokens_flat_2, 4))"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part49_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part42_tokens_flat_2)"
                     ),
                 ),
                 (
                     "estimate.part51_tokens_flat_2",
                     (
-                        "(1.0 if estimate.part50_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part43_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part52_tokens_flat_2", "gcd(16, stride1.k, N * H)"),
-                (
-                    "estimate.part53_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part52_tokens_flat_2 < 16"
-                        " else estimate.part52_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
-                        " if gcd(16, stride2.k, D) < 16 else gcd(16, stride2.k, D), 16, 16 // bytes_of(T))"
-                        " if stride1.k == 1 else 1, tile.d_2), estimate.part46_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part54_tokens_flat_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part53_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part43_tokens_flat_2"
-                    ),
-                ),
-                (
-                    "estimate.part55_tokens_flat_2",
-                    (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part33_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part41_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part41_tokens_flat_2))) +"
-                        " max(0.0 + estimate.part44_tokens_flat_2 + estimate.part48_tokens_flat_2 +"
-                        " estimate.part51_tokens_flat_2 + estimate.part54_tokens_flat_2 +"
-                        " float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2 +"
-                        " cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2 +"
-                        " cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2 +"
-                        " cdiv(tile.d_2, estimate.part42_tokens_flat_2) * estimate.part41_tokens_flat_2) +"
-                        " fitted.nest_registers * estimate.part43_tokens_flat_2, 0.0 + estimate.part48_tokens_flat_2 +"
-                        " estimate.part44_tokens_flat_2 + estimate.part54_tokens_flat_2 +"
-                        " estimate.part51_tokens_flat_2 + 0.0 + fitted.nest_registers * estimate.part43_tokens_flat_2)"
+                        " (1.0 if estimate.part32_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part39_tokens_flat_2 * estimate.part40_tokens_flat_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part39_tokens_flat_2 *"
+                        " estimate.part40_tokens_flat_2))) +"
+                        " max(0.0 + estimate.part43_tokens_flat_2 + estimate.part46_tokens_flat_2 +"
+                        " estimate.part48_tokens_flat_2 + estimate.part50_tokens_flat_2 +"
+                        " float(estimate.part42_tokens_flat_2 + estimate.part42_tokens_flat_2 +"
+                        " estimate.part42_tokens_flat_2 + estimate.part42_tokens_flat_2) + fitted.nest_registers *"
+                        " float(estimate.part42_tokens_flat_2), 0.0 + estimate.part46_tokens_flat_2 +"
+                        " estimate.part43_tokens_flat_2 + estimate.part50_tokens_flat_2 +"
+                        " estimate.part48_tokens_flat_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part42_tokens_flat_2))"
                     ),
                 ),
-                ("estimate.part56_tokens_flat_2", "config.stages_2 if estimate.part40_tokens_flat_2 > 1 else 1"),
-                ("estimate.part57_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part58_tokens_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
+                ("estimate.part52_tokens_flat_2", "config.stages_2 if estimate.part38_tokens_flat_2 > 1 else 1"),
+                ("estimate.part53_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part54_tokens_flat_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part55_tokens_flat_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
                 (
-                    "estimate.part59_tokens_flat_2",
-                    "1.0 * estimate.part57_tokens_flat_2 * estimate.part58_tokens_flat_2 * 4.0",
+                    "estimate.part56_tokens_flat_2",
+                    (
+                        "1.0 * estimate.part53_tokens_flat_2 * estimate.part54_tokens_flat_2 *"
+                        " estimate.part55_tokens_flat_2"
+                    ),
                 ),
+                (
+                    "estimate.part57_tokens_flat_2",
+                    "1.0 * estimate.part54_tokens_flat_2 * estimate.part55_tokens_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part58_tokens_flat_2",
+                    (
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part52_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part56_tokens_flat_2 * 4.0 + estimate.part56_tokens_flat_2 *"
+                        " float(bytes_of(T)) + estimate.part56_tokens_flat_2 * 4.0 + estimate.part56_tokens_flat_2 *"
+                        " float(bytes_of(T))), float(estimate.part52_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part56_tokens_flat_2 * float(bytes_of(T)) + estimate.part56_tokens_flat_2 *"
+                        " 4.0 + estimate.part56_tokens_flat_2 * float(bytes_of(T)) + estimate.part56_tokens_flat_2 *"
+                        " 4.0)), 0.0 * (4.0 + estimate.part57_tokens_flat_2)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part59_tokens_flat_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
                 (
                     "estimate.part60_tokens_flat_2",
-                    "1.0 * estimate.part57_tokens_flat_2 * estimate.part58_tokens_flat_2 * float(bytes_of(T))",
+                    "min(estimate.part58_tokens_flat_2 / float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)), 1.0)",
                 ),
                 (
                     "estimate.part61_tokens_flat_2",
                     (
-                        "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part55_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2), rate.threads)"
-                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part56_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part59_tokens_flat_2 + estimate.part60_tokens_flat_2 +"
-                        " estimate.part59_tokens_flat_2 + estimate.part60_tokens_flat_2),"
-                        " float(estimate.part56_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part60_tokens_flat_2 + estimate.part59_tokens_flat_2 +"
-                        " estimate.part60_tokens_flat_2 + estimate.part59_tokens_flat_2)), 0.0 *"
-                        " (4.0 + 1.0 * estimate.part58_tokens_flat_2 * 4.0)), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part62_tokens_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
-                (
-                    "estimate.part63_tokens_flat_2",
-                    "min(estimate.part61_tokens_flat_2 / float(estimate.part62_tokens_flat_2), 1.0)",
-                ),
-                (
-                    "estimate.part64_tokens_flat_2",
-                    (
-                        "estimate.part4_tokens_flat_2 + 1.0 * estimate.part2_tokens_flat_2 *"
+                        "float(estimate.part31_tokens_flat_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_flat_2 / max(float(estimate.part31_tokens_flat_2 * 4), 1.0),"
+                        " 0.0) + 1.0 * float(estimate.part31_tokens_flat_2 * 4) *"
                         " max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(estimate.part2_tokens_flat_2 * estimate.part63_tokens_flat_2, 1.0), 0.0)"
+                        " max(float(estimate.part31_tokens_flat_2 * 4) * estimate.part60_tokens_flat_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part65_tokens_flat_2", "float(N * H * D * bytes_of(T))"),
                 (
-                    "estimate.part66_tokens_flat_2",
+                    "estimate.part62_tokens_flat_2",
                     (
-                        "estimate.part65_tokens_flat_2 + 1.0 * estimate.part65_tokens_flat_2 *"
+                        "float(estimate.part31_tokens_flat_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part31_tokens_flat_2 * bytes_of(T)) *"
                         " max(1.0 - estimate.part3_tokens_flat_2 /"
-                        " max(estimate.part65_tokens_flat_2 * estimate.part63_tokens_flat_2, 1.0), 0.0)"
+                        " max(float(estimate.part31_tokens_flat_2 * bytes_of(T)) * estimate.part60_tokens_flat_2,"
+                        " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part67_tokens_flat_2", "float(N * H * 4)"),
-                ("estimate.part68_tokens_flat_2", "cdiv(D + (estimate.part36_tokens_flat_2 - 1), tile.d_2)"),
+                ("estimate.part63_tokens_flat_2", "min(H * N, N * H)"),
+                ("estimate.part64_tokens_flat_2", "cdiv(D + (estimate.part34_tokens_flat_2 - 1), tile.d_2)"),
                 (
-                    "estimate.part69_tokens_flat_2",
+                    "estimate.part65_tokens_flat_2",
                     (
-                        "estimate.part59_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.t9 == 1 else 1.0),"
-                        " estimate.part57_tokens_flat_2 *"
-                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.t9)"
+                        "estimate.part56_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.t9 == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.t9)"
+                        " else 1.0) if stride2.t9 == 1 else 1.0), estimate.part53_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.t9)"
                         " else 1.0) if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part70_tokens_flat_2",
+                    "estimate.part66_tokens_flat_2",
                     (
-                        "estimate.part60_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.q == 1 else 1.0),"
-                        " estimate.part57_tokens_flat_2 *"
-                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.q)"
+                        "estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.q == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.q)"
+                        " else 1.0) if stride2.q == 1 else 1.0), estimate.part53_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.q)"
                         " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
+                    "estimate.part67_tokens_flat_2",
+                    (
+                        "estimate.part56_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dkey)"
+                        " else 1.0) if stride2.dkey == 1 else 1.0), estimate.part53_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.dkey)"
+                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_flat_2",
+                    (
+                        "estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.k == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.k)"
+                        " else 1.0) if stride2.k == 1 else 1.0), estimate.part53_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.k)"
+                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_flat_2",
+                    (
+                        "(0.0 + float(estimate.part64_tokens_flat_2) *"
+                        " (0.0 + estimate.part65_tokens_flat_2 + estimate.part66_tokens_flat_2 +"
+                        " estimate.part67_tokens_flat_2 + estimate.part68_tokens_flat_2) +"
+                        " float(estimate.part64_tokens_flat_2) *"
+                        " (0.0 + estimate.part66_tokens_flat_2 + estimate.part65_tokens_flat_2 +"
+                        " estimate.part68_tokens_flat_2 + estimate.part67_tokens_flat_2 +"
+                        " (estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dq)"
+                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part53_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.dq)"
+                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part56_tokens_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part53_tokens_flat_2 *"
+                        " (estimate.part54_tokens_flat_2 if estimate.part53_tokens_flat_2 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
+                        " (estimate.part8_tokens_flat_2 + estimate.part57_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part54_tokens_flat_2 * estimate.part55_tokens_flat_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part55_tokens_flat_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part54_tokens_flat_2 *"
+                        " (estimate.part55_tokens_flat_2 if estimate.part54_tokens_flat_2 >= float(stride2.dbeta)"
+                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part51_tokens_flat_2 -"
+                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part18_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part64_tokens_flat_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_flat_2",
+                    "float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)) * estimate.part69_tokens_flat_2 / rate.clock",
+                ),
+                (
                     "estimate.part71_tokens_flat_2",
                     (
-                        "estimate.part59_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.dkey == 1 else 1.0),"
-                        " estimate.part57_tokens_flat_2 *"
-                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.dkey)"
-                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "fitted.nest_peeled * float(estimate.part42_tokens_flat_2)"
+                        " if estimate.part34_tokens_flat_2 > 1 else 0.0"
                     ),
                 ),
                 (
                     "estimate.part72_tokens_flat_2",
                     (
-                        "estimate.part60_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part58_tokens_flat_2 if stride2.k == 1 else 1.0),"
-                        " estimate.part57_tokens_flat_2 *"
-                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
+                        " estimate.part37_tokens_flat_2)) + estimate.part71_tokens_flat_2) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part73_tokens_flat_2",
-                    (
-                        "(0.0 + float(estimate.part68_tokens_flat_2) *"
-                        " (0.0 + estimate.part69_tokens_flat_2 + estimate.part70_tokens_flat_2 +"
-                        " estimate.part71_tokens_flat_2 + estimate.part72_tokens_flat_2) +"
-                        " float(estimate.part68_tokens_flat_2) *"
-                        " (0.0 + estimate.part70_tokens_flat_2 + estimate.part69_tokens_flat_2 +"
-                        " estimate.part72_tokens_flat_2 + estimate.part71_tokens_flat_2 +"
-                        " (estimate.part60_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58_tokens_flat_2"
-                        " if stride2.dq == 1 else 1.0), estimate.part57_tokens_flat_2 *"
-                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.dq)"
-                        " else 1.0) if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part60_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part58_tokens_flat_2"
-                        " if stride2.dk == 1 else 1.0), estimate.part57_tokens_flat_2 *"
-                        " (estimate.part58_tokens_flat_2 if estimate.part57_tokens_flat_2 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
-                        " (estimate.part9_tokens_flat_2 + 1.0 * estimate.part58_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58_tokens_flat_2"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part58_tokens_flat_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58_tokens_flat_2"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part55_tokens_flat_2 -"
-                        " min(min(estimate.part55_tokens_flat_2, 255.0), estimate.part19_tokens_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part68_tokens_flat_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
+                    "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part74_tokens_flat_2",
-                    "float(estimate.part62_tokens_flat_2) * estimate.part73_tokens_flat_2 / rate.clock",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_tokens_flat_2)",
                 ),
                 (
                     "estimate.part75_tokens_flat_2",
-                    "fitted.nest_peeled * estimate.part43_tokens_flat_2 if estimate.part36_tokens_flat_2 > 1 else 0.0",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
+                        " estimate.part45_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part45_tokens_flat_2, estimate.part73_tokens_flat_2) =="
+                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part76_tokens_flat_2",
                     (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2, estimate.part39_tokens_flat_2)) +"
-                        " estimate.part75_tokens_flat_2) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
+                        " estimate.part47_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part47_tokens_flat_2, estimate.part73_tokens_flat_2) =="
+                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part77_tokens_flat_2", "cdiv(tile.d_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part77_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
+                        " estimate.part49_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part49_tokens_flat_2, estimate.part73_tokens_flat_2) =="
+                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part78_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2, estimate.part47_tokens_flat_2)) +"
-                        " estimate.part75_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part47_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part43_tokens_flat_2)) / 1.0"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part52_tokens_flat_2 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part79_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2, estimate.part50_tokens_flat_2)) +"
-                        " estimate.part75_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part50_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part43_tokens_flat_2)) / 1.0"
-                    ),
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
                 ),
                 (
                     "estimate.part80_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2, estimate.part53_tokens_flat_2)) +"
-                        " estimate.part75_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part53_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part43_tokens_flat_2)) / 1.0"
-                    ),
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
                 ),
                 (
                     "estimate.part81_tokens_flat_2",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part56_tokens_flat_2 > 1 else 0.0)",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
                 ),
-                ("estimate.part82_tokens_flat_2", "gcd(16, stride1.dq if want_dq else 0, N * H)"),
-                ("estimate.part83_tokens_flat_2", "gcd(16, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part82_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part36_tokens_flat_2 if estimate.part79_tokens_flat_2 < 16"
+                        " else estimate.part79_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
+                        " if estimate.part80_tokens_flat_2 < 16"
+                        " else estimate.part80_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
+                        " if estimate.part81_tokens_flat_2 < 16"
+                        " else estimate.part81_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part83_tokens_flat_2",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
                 (
                     "estimate.part84_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part82_tokens_flat_2 < 16"
-                        " else estimate.part82_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
-                        " if estimate.part83_tokens_flat_2 < 16"
-                        " else estimate.part83_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, tile.d_2), estimate.part46_tokens_flat_2)"
-                    ),
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
                 ),
-                ("estimate.part85_tokens_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
-                ("estimate.part86_tokens_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part87_tokens_flat_2",
+                    "estimate.part85_tokens_flat_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part86_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part38_tokens_flat_2 if estimate.part85_tokens_flat_2 < 16"
-                        " else estimate.part85_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part38_tokens_flat_2"
-                        " if estimate.part86_tokens_flat_2 < 16"
-                        " else estimate.part86_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, tile.d_2), estimate.part46_tokens_flat_2)"
+                        "max(min(min(estimate.part36_tokens_flat_2 if estimate.part83_tokens_flat_2 < 16"
+                        " else estimate.part83_tokens_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part36_tokens_flat_2"
+                        " if estimate.part84_tokens_flat_2 < 16"
+                        " else estimate.part84_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(estimate.part36_tokens_flat_2"
+                        " if estimate.part85_tokens_flat_2 < 16"
+                        " else estimate.part85_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_2), estimate.part44_tokens_flat_2)"
                     ),
                 ),
+                ("estimate.part87_tokens_flat_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part88_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part41_tokens_flat_2)",
-                ),
-                (
-                    "estimate.part89_tokens_flat_2",
                     (
-                        "min(min(estimate.part32_tokens_flat_2, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.t_h_2)"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part39_tokens_flat_2 * estimate.part40_tokens_flat_2)"
                     ),
                 ),
-                (
-                    "estimate.part90_tokens_flat_2",
-                    (
-                        "float(estimate.part41_tokens_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part40_tokens_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part42_tokens_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part40_tokens_flat_2)) else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part89_tokens_flat_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part90_tokens_flat_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
                     "estimate.part91_tokens_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part68_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2 * 16) +"
-                        " (0.0 + estimate.part76_tokens_flat_2 + estimate.part78_tokens_flat_2 +"
-                        " estimate.part79_tokens_flat_2 + estimate.part80_tokens_flat_2) + 0.0 +"
-                        " estimate.part81_tokens_flat_2) + float(estimate.part68_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2 *"
-                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0))) +"
-                        " (0.0 + estimate.part78_tokens_flat_2 + estimate.part76_tokens_flat_2 +"
-                        " estimate.part80_tokens_flat_2 + estimate.part79_tokens_flat_2 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2, estimate.part84_tokens_flat_2)) +"
-                        " estimate.part75_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part84_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part43_tokens_flat_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part42_tokens_flat_2) *"
-                        " estimate.part41_tokens_flat_2, estimate.part87_tokens_flat_2)) +"
-                        " estimate.part75_tokens_flat_2 +"
-                        " (0.0 if min(estimate.part87_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part40_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part43_tokens_flat_2)) / 1.0 if want_dk else 0.0)) + 0.0 +"
-                        " estimate.part81_tokens_flat_2) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part41_tokens_flat_2 *"
-                        " (27 + (1 if want_dbeta else 0) + (11 if want_dq and normalise else 0) +"
-                        " (11 if want_dk and normalise else 0)) + 1) +"
-                        " (estimate.part22_tokens_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part41_tokens_flat_2,"
-                        " estimate.part33_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part33_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
-                        " == 0 else estimate.part88_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part41_tokens_flat_2,"
-                        " estimate.part89_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part89_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
-                        " == 0 else estimate.part88_tokens_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part90_tokens_flat_2 + estimate.part90_tokens_flat_2 +"
-                        " estimate.part90_tokens_flat_2 + estimate.part90_tokens_flat_2) + 0.0))"
+                        "max(min(min(1 if estimate.part89_tokens_flat_2 < 16"
+                        " else estimate.part89_tokens_flat_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part90_tokens_flat_2 < 16"
+                        " else estimate.part90_tokens_flat_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
                     ),
                 ),
                 (
                     "estimate.part92_tokens_flat_2",
                     (
-                        "float(estimate.part62_tokens_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part91_tokens_flat_2 / rate.lanes / rate.clock"
+                        "float(estimate.part39_tokens_flat_2 * estimate.part40_tokens_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part38_tokens_flat_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part41_tokens_flat_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part38_tokens_flat_2)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part93_tokens_flat_2",
-                    "max(float(estimate.part62_tokens_flat_2) / estimate.part61_tokens_flat_2, 1.0)",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part64_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part42_tokens_flat_2 * 16) +"
+                        " (0.0 + estimate.part72_tokens_flat_2 + estimate.part75_tokens_flat_2 +"
+                        " estimate.part76_tokens_flat_2 + estimate.part77_tokens_flat_2) + 0.0 +"
+                        " estimate.part78_tokens_flat_2) + float(estimate.part64_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part42_tokens_flat_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0))) +"
+                        " (0.0 + estimate.part75_tokens_flat_2 + estimate.part72_tokens_flat_2 +"
+                        " estimate.part77_tokens_flat_2 + estimate.part76_tokens_flat_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part42_tokens_flat_2,"
+                        " estimate.part82_tokens_flat_2)) + estimate.part71_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part82_tokens_flat_2, estimate.part73_tokens_flat_2) =="
+                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0 if want_dq"
+                        " else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part42_tokens_flat_2, estimate.part86_tokens_flat_2)) +"
+                        " estimate.part71_tokens_flat_2 +"
+                        " (0.0 if min(estimate.part86_tokens_flat_2, estimate.part73_tokens_flat_2) =="
+                        " estimate.part38_tokens_flat_2 else estimate.part74_tokens_flat_2)) / 1.0 if want_dk"
+                        " else 0.0)) + 0.0 + estimate.part78_tokens_flat_2) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40_tokens_flat_2 + 1 + estimate.part39_tokens_flat_2"
+                        " * estimate.part40_tokens_flat_2 *"
+                        " (7 + (11 if want_dq and normalise else 0) + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part21_tokens_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part39_tokens_flat_2 *"
+                        " estimate.part40_tokens_flat_2, estimate.part32_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part32_tokens_flat_2, estimate.part87_tokens_flat_2) == 0"
+                        " else estimate.part88_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part39_tokens_flat_2 *"
+                        " estimate.part40_tokens_flat_2, estimate.part91_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part91_tokens_flat_2, estimate.part87_tokens_flat_2) == 0"
+                        " else estimate.part88_tokens_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part92_tokens_flat_2 + estimate.part92_tokens_flat_2 +"
+                        " estimate.part92_tokens_flat_2 + estimate.part92_tokens_flat_2) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part94_tokens_flat_2",
                     (
-                        "float(estimate.part68_tokens_flat_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part56_tokens_flat_2 - 1))))"
+                        "float(cdiv(estimate.part59_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part93_tokens_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part95_tokens_flat_2",
-                    (
-                        "0.0 + estimate.part94_tokens_flat_2 + estimate.part94_tokens_flat_2 +"
-                        " estimate.part29_tokens_flat_2"
-                    ),
+                    "max(float(cdiv(estimate.part59_tokens_flat_2, gpu.sms)) / estimate.part58_tokens_flat_2, 1.0)",
                 ),
                 (
                     "estimate.part96_tokens_flat_2",
-                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
+                    (
+                        "float(estimate.part64_tokens_flat_2) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part52_tokens_flat_2 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part97_tokens_flat_2",
+                    (
+                        "0.0 + estimate.part96_tokens_flat_2 + estimate.part96_tokens_flat_2 +"
+                        " estimate.part28_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part98_tokens_flat_2",
+                    "float(estimate.part59_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
-                ("launch.elements_split_flat_2", "max(tile.t_2 * tile.h_d_2, tile.t_2 * tile.h_2 * tile.d_2)"),
                 (
-                    "estimate.part0_split_flat_2",
+                    "launch.elements_tokens_row_2",
+                    "max(tile.t_2 * tile.h_2 * tile.d_2, tile.t_2 * tile.h_2 * next_power_of_2(D))",
+                ),
+                (
+                    "estimate.part0_tokens_row_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
                 ),
-                ("estimate.part1_split_flat_2", "float(min(N * H * D, N * H * D) * 4)"),
+                ("estimate.part1_tokens_row_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_row_2", "float(min(H * D * N, N * H * D) * 4)"),
                 (
-                    "estimate.part2_split_flat_2",
+                    "estimate.part3_tokens_row_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part3_split_flat_2", "tiles(B + 1, 1) * tiles(H * D, tile.h_d_2) * tiles(split.t_2, 1)"),
-                ("estimate.part4_split_flat_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part5_split_flat_2", "float(max(H * D, 1)) / float(cdiv(max(H * D, 1), tile.h_d_2))"),
-                ("estimate.part6_split_flat_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part4_tokens_row_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
                 (
-                    "estimate.part7_split_flat_2",
-                    "float(estimate.part6_split_flat_2) / float(cdiv(estimate.part6_split_flat_2, tile.t_2))",
-                ),
-                (
-                    "estimate.part8_split_flat_2",
-                    "1.0 * estimate.part5_split_flat_2 * estimate.part7_split_flat_2 * 4.0",
-                ),
-                ("estimate.part9_split_flat_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
-                (
-                    "estimate.part10_split_flat_2",
+                    "estimate.part5_tokens_row_2",
                     (
-                        "max(0 if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                        " and H * D > 0 and H * D % 2 == 1"
-                        " else gcd(16, H * D, stride3.readout, stride3.g, stride3.dg if want_dg else 0), 1)"
-                    ),
-                ),
-                ("estimate.part11_split_flat_2", "gcd(16, stride3.readout, H * D)"),
-                (
-                    "estimate.part12_split_flat_2",
-                    (
-                        "max(min(min(estimate.part10_split_flat_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride3.readout == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part10_split_flat_2 if estimate.part11_split_flat_2 < 16"
-                        " else estimate.part11_split_flat_2, 16, 4) if stride1.readout == 1 else 1, tile.h_d_2))"
+                        "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                        " and stride2.g % 4 == stride2.readout % 4"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride3.dg if want_dg else 0) >= 0"
+                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
                     ),
                 ),
                 (
-                    "estimate.part13_split_flat_2",
+                    "estimate.part6_tokens_row_2",
+                    "estimate.part4_tokens_row_2 * tiles(D + (estimate.part5_tokens_row_2 - 1), tile.d_2)",
+                ),
+                (
+                    "estimate.part7_tokens_row_2",
                     (
-                        "max(min(estimate.part12_split_flat_2, tile.t_2 * tile.h_d_2 //"
+                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " / 1.0"
+                    ),
+                ),
+                ("estimate.part8_tokens_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part9_tokens_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part10_tokens_row_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part11_tokens_row_2",
+                    (
+                        "1.0 * estimate.part8_tokens_row_2 * estimate.part9_tokens_row_2 *"
+                        " estimate.part10_tokens_row_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_row_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg if want_dg"
+                        " else 0, stride2.dg if want_dg else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_2",
+                    (
+                        "max(1 if estimate.part5_tokens_row_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.g == 1 and (not want_dg or stride1.dg == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part12_tokens_row_2 if estimate.part12_tokens_row_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part13_tokens_row_2"
+                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
+                        " else 1, tile.h_2), min(min(estimate.part13_tokens_row_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2), min(estimate.part5_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_row_2",
+                    (
+                        "max(min(estimate.part14_tokens_row_2, tile.t_2 * tile.h_2 * tile.d_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part14_split_flat_2",
+                    "estimate.part16_tokens_row_2",
                     (
-                        "cdiv(tile.h_d_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.h_d_2, estimate.part13_split_flat_2))) *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part13_split_flat_2, tile.h_d_2)))"
-                    ),
-                ),
-                ("estimate.part15_split_flat_2", "gcd(16, stride3.g, H * D)"),
-                (
-                    "estimate.part16_split_flat_2",
-                    (
-                        "max(min(min(estimate.part10_split_flat_2 if gcd(16, stride1.g) < 16"
-                        " else gcd(16, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part10_split_flat_2 if estimate.part15_split_flat_2 < 16"
-                        " else estimate.part15_split_flat_2, 16, 4) if stride1.g == 1 else 1, tile.h_d_2))"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_2, tile.h_2 * tile.d_2)))"
                     ),
                 ),
                 (
-                    "estimate.part17_split_flat_2",
+                    "estimate.part17_tokens_row_2",
                     (
-                        "estimate.part9_split_flat_2 + (0.0 +"
-                        " (1.0 if estimate.part12_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_split_flat_2) +"
-                        " (1.0 if estimate.part16_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14_split_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part14_split_flat_2))"
+                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part15_tokens_row_2))) *"
+                        " cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_2, tile.d_2))) * estimate.part16_tokens_row_2"
                     ),
                 ),
-                ("estimate.part18_split_flat_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part19_split_flat_2",
+                    "estimate.part18_tokens_row_2",
                     (
-                        "(0.0 + float(estimate.part4_split_flat_2) *"
-                        " (0.0 + estimate.part8_split_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.readout == 1 else 1.0), estimate.part5_split_flat_2 if stride1.readout == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_split_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.g == 1 else 1.0), estimate.part5_split_flat_2 if stride1.g == 1 else 1.0) * 4.0))"
-                        " * 1.0 / 1.0 + (estimate.part8_split_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.dg == 1 else 1.0), estimate.part5_split_flat_2 if stride1.dg == 1 else 1.0) *"
-                        " 4.0)) if want_dg else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part17_split_flat_2 -"
-                        " min(min(estimate.part17_split_flat_2, 255.0), estimate.part18_split_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part4_split_flat_2, 1)))) /"
+                        "max(min(min(estimate.part13_tokens_row_2 if gcd(16, stride2.g, stride1.g, N) < 16"
+                        " else gcd(16, stride2.g, stride1.g, N), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part13_tokens_row_2 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2),"
+                        " min(estimate.part5_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_row_2) +"
+                        " (1.0 if estimate.part18_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part17_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part20_tokens_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part21_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part7_tokens_row_2 + estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.readout)"
+                        " else 1.0) if stride2.readout == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.readout)"
+                        " else 1.0) if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part11_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.g == 1 else 1.0),"
+                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
+                        " if estimate.part9_tokens_row_2 >= float(stride3.g) else 1.0) if stride2.g == 1 else 1.0),"
+                        " estimate.part8_tokens_row_2 * (estimate.part9_tokens_row_2"
+                        " if estimate.part8_tokens_row_2 >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0 + (estimate.part11_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part19_tokens_row_2 -"
+                        " min(min(estimate.part19_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_row_2",
+                    "float(cdiv(estimate.part6_tokens_row_2, gpu.sms)) * estimate.part21_tokens_row_2 / rate.clock",
+                ),
+                ("estimate.part23_tokens_row_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                (
+                    "estimate.part24_tokens_row_2",
+                    (
+                        "fitted.nest_peeled * float(estimate.part17_tokens_row_2)"
+                        " if estimate.part5_tokens_row_2 > 1 else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_row_2",
+                    "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part26_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_tokens_row_2)",
+                ),
+                (
+                    "estimate.part27_tokens_row_2",
+                    "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0, N)",
+                ),
+                (
+                    "estimate.part28_tokens_row_2",
+                    "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)",
+                ),
+                (
+                    "estimate.part29_tokens_row_2",
+                    "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)",
+                ),
+                (
+                    "estimate.part30_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_row_2 if estimate.part27_tokens_row_2 < 16"
+                        " else estimate.part27_tokens_row_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_row_2 if estimate.part28_tokens_row_2 < 16"
+                        " else estimate.part28_tokens_row_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part13_tokens_row_2 if estimate.part29_tokens_row_2 < 16"
+                        " else estimate.part29_tokens_row_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2),"
+                        " min(estimate.part5_tokens_row_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part31_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_row_2 + 1 + estimate.part17_tokens_row_2 *"
+                        " ((10 if want_dg else 0) + 2)) +"
+                        " (estimate.part23_tokens_row_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part14_tokens_row_2)) + estimate.part24_tokens_row_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part18_tokens_row_2)) + estimate.part24_tokens_row_2 +"
+                        " (0.0 if min(estimate.part18_tokens_row_2, estimate.part25_tokens_row_2) =="
+                        " estimate.part15_tokens_row_2 else estimate.part26_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_2,"
+                        " estimate.part30_tokens_row_2)) + estimate.part24_tokens_row_2 +"
+                        " (0.0 if min(estimate.part30_tokens_row_2, estimate.part25_tokens_row_2) =="
+                        " estimate.part15_tokens_row_2 else estimate.part26_tokens_row_2)) / 1.0 if want_dg else 0.0))"
+                        " + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part6_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part31_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part6_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part19_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part11_tokens_row_2 + estimate.part11_tokens_row_2), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part34_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part35_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part36_tokens_row_2",
+                    "float(estimate.part6_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part37_tokens_row_2", "min(H * N, N * H)"),
+                ("estimate.part38_tokens_row_2", "min(H * N * D, N * H * D)"),
+                (
+                    "estimate.part39_tokens_row_2",
+                    (
+                        "float(estimate.part38_tokens_row_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_row_2 / max(float(estimate.part38_tokens_row_2 * 4), 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part40_tokens_row_2",
+                    "1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * 4.0",
+                ),
+                (
+                    "estimate.part41_tokens_row_2",
+                    "1.0 * float(max(D, 1)) * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2",
+                ),
+                (
+                    "estimate.part42_tokens_row_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part43_tokens_row_2",
+                    (
+                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part44_tokens_row_2",
+                    (
+                        "max(0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part43_tokens_row_2 if estimate.part43_tokens_row_2 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part44_tokens_row_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part44_tokens_row_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part44_tokens_row_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_row_2",
+                    (
+                        "max(min(estimate.part45_tokens_row_2, tile.t_2 * tile.h_2 * next_power_of_2(D) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part47_tokens_row_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part46_tokens_row_2, next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_row_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part46_tokens_row_2, tile.h_2 * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_row_2",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part46_tokens_row_2))",
+                ),
+                (
+                    "estimate.part51_tokens_row_2",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part49_tokens_row_2) * estimate.part49_tokens_row_2,"
+                        " estimate.part50_tokens_row_2) * estimate.part47_tokens_row_2 * estimate.part48_tokens_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part44_tokens_row_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part44_tokens_row_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part44_tokens_row_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part44_tokens_row_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part44_tokens_row_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part44_tokens_row_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part44_tokens_row_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part44_tokens_row_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part44_tokens_row_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_row_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part42_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_tokens_row_2 * estimate.part48_tokens_row_2) +"
+                        " (1.0 if estimate.part45_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part52_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part51_tokens_row_2) +"
+                        " (1.0 if estimate.part53_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_tokens_row_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part54_tokens_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part51_tokens_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part47_tokens_row_2 *"
+                        " estimate.part48_tokens_row_2, estimate.part51_tokens_row_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part7_tokens_row_2 + estimate.part40_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part41_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.t9 == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.t9) else 1.0)"
+                        " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
+                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41_tokens_row_2 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
+                        " if estimate.part9_tokens_row_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part41_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dkey)"
+                        " else 1.0) if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41_tokens_row_2 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_row_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part9_tokens_row_2 * (estimate.part10_tokens_row_2"
+                        " if estimate.part9_tokens_row_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.k)"
+                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part9_tokens_row_2 * estimate.part10_tokens_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.dbeta)"
+                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
+                        " (estimate.part41_tokens_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part41_tokens_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_row_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part10_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part9_tokens_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part55_tokens_row_2 -"
+                        " min(min(estimate.part55_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_row_2",
+                    "float(cdiv(estimate.part4_tokens_row_2, gpu.sms)) * estimate.part56_tokens_row_2 / rate.clock",
+                ),
+                ("estimate.part58_tokens_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part59_tokens_row_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47_tokens_row_2 * estimate.part48_tokens_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_row_2",
+                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part61_tokens_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51_tokens_row_2)",
+                ),
+                ("estimate.part62_tokens_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part63_tokens_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part64_tokens_row_2",
+                    (
+                        "max(min(min(1 if estimate.part62_tokens_row_2 < 16"
+                        " else estimate.part62_tokens_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part63_tokens_row_2 < 16"
+                        " else estimate.part63_tokens_row_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_row_2",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                ),
+                (
+                    "estimate.part66_tokens_row_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
+                ),
+                (
+                    "estimate.part67_tokens_row_2",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part68_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part44_tokens_row_2 if estimate.part65_tokens_row_2 < 16"
+                        " else estimate.part65_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_2), min(min(estimate.part44_tokens_row_2"
+                        " if estimate.part66_tokens_row_2 < 16"
+                        " else estimate.part66_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_2), min(min(estimate.part44_tokens_row_2"
+                        " if estimate.part67_tokens_row_2 < 16"
+                        " else estimate.part67_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_row_2",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
+                (
+                    "estimate.part70_tokens_row_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part71_tokens_row_2",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part72_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part44_tokens_row_2 if estimate.part69_tokens_row_2 < 16"
+                        " else estimate.part69_tokens_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_2), min(min(estimate.part44_tokens_row_2"
+                        " if estimate.part70_tokens_row_2 < 16"
+                        " else estimate.part70_tokens_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_2), min(min(estimate.part44_tokens_row_2"
+                        " if estimate.part71_tokens_row_2 < 16"
+                        " else estimate.part71_tokens_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part46_tokens_row_2))",
+                ),
+                (
+                    "estimate.part74_tokens_row_2",
+                    (
+                        "float(estimate.part47_tokens_row_2 * estimate.part48_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part73_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_tokens_row_2 > estimate.part73_tokens_row_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part75_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part48_tokens_row_2 + 1 + estimate.part47_tokens_row_2 *"
+                        " estimate.part48_tokens_row_2 * (7 + (11 if want_dq and normalise else 0) +"
+                        " (11 if want_dk and normalise else 0)) + estimate.part51_tokens_row_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 19 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0))) +"
+                        " (estimate.part23_tokens_row_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part47_tokens_row_2 *"
+                        " estimate.part48_tokens_row_2, estimate.part42_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part42_tokens_row_2, estimate.part58_tokens_row_2) == 0"
+                        " else estimate.part59_tokens_row_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part51_tokens_row_2, estimate.part45_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51_tokens_row_2,"
+                        " estimate.part52_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part52_tokens_row_2, estimate.part60_tokens_row_2) =="
+                        " estimate.part46_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51_tokens_row_2,"
+                        " estimate.part53_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part53_tokens_row_2, estimate.part60_tokens_row_2) =="
+                        " estimate.part46_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51_tokens_row_2,"
+                        " estimate.part54_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part54_tokens_row_2, estimate.part60_tokens_row_2) =="
+                        " estimate.part46_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part47_tokens_row_2 *"
+                        " estimate.part48_tokens_row_2, estimate.part64_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part64_tokens_row_2, estimate.part58_tokens_row_2) == 0"
+                        " else estimate.part59_tokens_row_2)) / 1.0 if want_dbeta else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part51_tokens_row_2,"
+                        " estimate.part68_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part68_tokens_row_2, estimate.part60_tokens_row_2) =="
+                        " estimate.part46_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0 if want_dq else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part51_tokens_row_2,"
+                        " estimate.part72_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part72_tokens_row_2, estimate.part60_tokens_row_2) =="
+                        " estimate.part46_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0 if want_dk else 0.0))"
+                        " + (0.0 + estimate.part74_tokens_row_2 + estimate.part74_tokens_row_2 +"
+                        " estimate.part74_tokens_row_2 + estimate.part74_tokens_row_2) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part76_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part4_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part75_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part77_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part4_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part55_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part40_tokens_row_2 + estimate.part41_tokens_row_2 * 4.0 +"
+                        " estimate.part41_tokens_row_2 * float(bytes_of(T)) + estimate.part41_tokens_row_2 * 4.0 +"
+                        " estimate.part41_tokens_row_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_row_2",
+                    "float(estimate.part4_tokens_row_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.d_2"),
+                (
+                    "estimate.part0_tokens_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_2", "float(min(H * D * N, N * H * D) * 4)"),
+                (
+                    "estimate.part3_tokens_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4_tokens_2", "tiles(N, tile.t_2) * tiles(H, tile.h_2)"),
+                (
+                    "estimate.part5_tokens_2",
+                    (
+                        "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                        " and stride2.g % 4 == stride2.readout % 4"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride3.dg if want_dg else 0) >= 0"
+                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part6_tokens_2",
+                    "estimate.part4_tokens_2 * tiles(D + (estimate.part5_tokens_2 - 1), tile.d_2)",
+                ),
+                (
+                    "estimate.part7_tokens_2",
+                    (
+                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part8_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part9_tokens_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part10_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                (
+                    "estimate.part11_tokens_2",
+                    "1.0 * estimate.part8_tokens_2 * estimate.part9_tokens_2 * estimate.part10_tokens_2",
+                ),
+                (
+                    "estimate.part12_tokens_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg if want_dg"
+                        " else 0, stride2.dg if want_dg else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_2",
+                    (
+                        "max(1 if estimate.part5_tokens_2 > 1 else 0 if stride1.readout == 1 and stride1.g == 1"
+                        " and (not want_dg or stride1.dg == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part12_tokens_2 if estimate.part12_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2"
+                        " if gcd(16, stride2.readout, stride1.readout, N) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout, N), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part13_tokens_2"
+                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
+                        " else 1, tile.h_2), min(min(estimate.part13_tokens_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2), min(estimate.part5_tokens_2, 4))"
+                    ),
+                ),
+                ("estimate.part15_tokens_2", "tile.t_2 * tile.h_2 * tile.d_2 // (config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part16_tokens_2",
+                    "config.warps_2 * gpu.warp_size * max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)",
+                ),
+                (
+                    "estimate.part17_tokens_2",
+                    "cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part16_tokens_2, tile.h_2 * tile.d_2)))",
+                ),
+                (
+                    "estimate.part18_tokens_2",
+                    (
+                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.d_2, max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)))) *"
+                        " cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part16_tokens_2, tile.d_2))) *"
+                        " estimate.part17_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride2.g, stride1.g, N) < 16"
+                        " else gcd(16, stride2.g, stride1.g, N), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part13_tokens_2 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2),"
+                        " min(estimate.part5_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_2) +"
+                        " (1.0 if estimate.part19_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part18_tokens_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part21_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part22_tokens_2",
+                    (
+                        "(0.0 + 1.0 * (estimate.part7_tokens_2 + estimate.part11_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.g == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.g) else 1.0)"
+                        " if stride2.g == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part11_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part20_tokens_2 - min(min(estimate.part20_tokens_2, 255.0),"
+                        " estimate.part21_tokens_2)) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part20_split_flat_2",
-                    "float(cdiv(estimate.part3_split_flat_2, gpu.sms)) * estimate.part19_split_flat_2 / rate.clock",
+                    "estimate.part23_tokens_2",
+                    "float(cdiv(estimate.part6_tokens_2, gpu.sms)) * estimate.part22_tokens_2 / rate.clock",
                 ),
-                ("estimate.part21_split_flat_2", "cdiv(tile.h_d_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part24_tokens_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
-                    "estimate.part22_split_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_split_flat_2)",
+                    "estimate.part25_tokens_2",
+                    "fitted.nest_peeled * float(estimate.part18_tokens_2) if estimate.part5_tokens_2 > 1 else 0.0",
                 ),
-                ("estimate.part23_split_flat_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part24_split_flat_2", "gcd(16, stride3.dg if want_dg else 0, H * D)"),
+                ("estimate.part26_tokens_2", "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part25_split_flat_2",
+                    "estimate.part27_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_2)",
+                ),
+                ("estimate.part28_tokens_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0, N)"),
+                ("estimate.part29_tokens_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
+                ("estimate.part30_tokens_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
+                (
+                    "estimate.part31_tokens_2",
                     (
-                        "max(min(min(estimate.part10_split_flat_2 if estimate.part23_split_flat_2 < 16"
-                        " else estimate.part23_split_flat_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part10_split_flat_2 if estimate.part24_split_flat_2 < 16"
-                        " else estimate.part24_split_flat_2, 16, 4) if stride1.dg == 1 else 1, tile.h_d_2))"
-                    ),
-                ),
-                ("estimate.part26_split_flat_2", "config.stages_2 if estimate.part13_split_flat_2 > 1 else 1"),
-                ("estimate.part27_split_flat_2", "1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0)"),
-                (
-                    "estimate.part28_split_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part14_split_flat_2 * ((10 if want_dg else 0) + 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14_split_flat_2,"
-                        " estimate.part12_split_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14_split_flat_2,"
-                        " estimate.part16_split_flat_2)) +"
-                        " (0.0 if min(estimate.part16_split_flat_2, estimate.part21_split_flat_2) =="
-                        " estimate.part13_split_flat_2 else estimate.part22_split_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part14_split_flat_2,"
-                        " estimate.part25_split_flat_2)) +"
-                        " (0.0 if min(estimate.part25_split_flat_2, estimate.part21_split_flat_2) =="
-                        " estimate.part13_split_flat_2 else estimate.part22_split_flat_2)) / 1.0 if want_dg else 0.0))"
-                        " + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part26_split_flat_2 > 1 else 0.0))) +"
-                        " estimate.part27_split_flat_2)"
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part28_tokens_2 < 16"
+                        " else estimate.part28_tokens_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part29_tokens_2 < 16"
+                        " else estimate.part29_tokens_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part30_tokens_2 < 16"
+                        " else estimate.part30_tokens_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2),"
+                        " min(estimate.part5_tokens_2, 4))"
                     ),
                 ),
                 (
-                    "estimate.part29_split_flat_2",
+                    "estimate.part32_tokens_2",
                     (
-                        "float(cdiv(estimate.part3_split_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part28_split_flat_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part17_tokens_2 + 1 + estimate.part18_tokens_2 *"
+                        " ((10 if want_dg else 0) + 2)) +"
+                        " (estimate.part24_tokens_2 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part18_tokens_2, estimate.part14_tokens_2)) + estimate.part25_tokens_2)"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part18_tokens_2,"
+                        " estimate.part19_tokens_2)) + estimate.part25_tokens_2 +"
+                        " (0.0 if min(estimate.part19_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part27_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part31_tokens_2)) +"
+                        " estimate.part25_tokens_2 + (0.0"
+                        " if min(estimate.part31_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part14_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part27_tokens_2)) / 1.0 if want_dg else 0.0)) + 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part30_split_flat_2", "1.0 + log(float(max(B, 1))) / 2.0"),
                 (
-                    "estimate.part31_split_flat_2",
+                    "estimate.part33_tokens_2",
                     (
-                        "max(float(cdiv(estimate.part3_split_flat_2, gpu.sms)) /"
+                        "float(cdiv(estimate.part6_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part32_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_2",
+                    (
+                        "max(float(cdiv(estimate.part6_tokens_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part17_split_flat_2, 255.0), estimate.part18_split_flat_2), rate.threads) /"
+                        " min(min(estimate.part20_tokens_2, 255.0), estimate.part21_tokens_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part26_split_flat_2 - 1) *"
-                        " (0.0 + estimate.part8_split_flat_2 + estimate.part8_split_flat_2), 0.0), 1.0)), 32.0), 1.0),"
-                        " estimate.part30_split_flat_2)"
+                        " max(0.0 * (4.0 + estimate.part11_tokens_2 * 4.0 + estimate.part11_tokens_2 * 4.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part32_split_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part35_tokens_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part36_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part37_tokens_2", "float(estimate.part6_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38_tokens_2", "min(H * N * D, N * H * D)"),
                 (
-                    "estimate.part33_split_flat_2",
+                    "estimate.part39_tokens_2",
                     (
-                        "0.0 + float(estimate.part4_split_flat_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26_split_flat_2 - 1)))) +"
-                        " 1.0 * (0.0 / estimate.part32_split_flat_2)"
+                        "max(min(min(1 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part34_split_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part40_tokens_2", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part35_split_flat_2",
-                    "float(estimate.part3_split_flat_2) * fitted.nest_dispatch / rate.clock",
+                    "estimate.part41_tokens_2",
+                    (
+                        "estimate.part40_tokens_2 if gcd(16, D, stride3.t9, stride2.t9) < estimate.part40_tokens_2"
+                        " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                        " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % estimate.part40_tokens_2 == stride3.t9 % estimate.part40_tokens_2"
+                        " and stride2.q >= 0 and stride2.q % estimate.part40_tokens_2 == stride2.t9 %"
+                        " estimate.part40_tokens_2 and stride1.dkey == 1 and aligned.dkey > 0"
+                        " and stride3.dkey >= 0 and stride3.dkey % estimate.part40_tokens_2 == stride3.t9 %"
+                        " estimate.part40_tokens_2 and stride2.dkey >= 0"
+                        " and stride2.dkey % estimate.part40_tokens_2 == stride2.t9 % estimate.part40_tokens_2"
+                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                        " and stride3.k % estimate.part40_tokens_2 == stride3.t9 % estimate.part40_tokens_2"
+                        " and stride2.k >= 0 and stride2.k % estimate.part40_tokens_2 == stride2.t9 %"
+                        " estimate.part40_tokens_2 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % estimate.part40_tokens_2 == stride3.t9 %"
+                        " estimate.part40_tokens_2 and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part40_tokens_2 == stride2.t9 %"
+                        " estimate.part40_tokens_2) and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % estimate.part40_tokens_2 == stride3.t9 %"
+                        " estimate.part40_tokens_2 and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part40_tokens_2 == stride2.t9 %"
+                        " estimate.part40_tokens_2) else 1"
+                    ),
                 ),
-                ("estimate.part36_split_flat_2", "min(H * N, N * H)"),
-                ("estimate.part37_split_flat_2", "min(H * N * D, N * H * D)"),
                 (
-                    "estimate.part38_split_flat_2",
+                    "estimate.part42_tokens_2",
+                    (
+                        "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part43_tokens_2",
+                    (
+                        "max(1 if estimate.part41_tokens_2 > 1 else 0 if stride1.t9 == 1 and stride1.q == 1"
+                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part42_tokens_2 if estimate.part42_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part44_tokens_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.t9, stride1.t9, N) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9, N), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2),"
+                        " min(estimate.part41_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_2",
+                    "config.warps_2 * gpu.warp_size * max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)",
+                ),
+                ("estimate.part46_tokens_2", "cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part45_tokens_2, tile.d_2)))"),
+                (
+                    "estimate.part47_tokens_2",
+                    "cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part45_tokens_2, tile.h_2 * tile.d_2)))",
+                ),
+                (
+                    "estimate.part48_tokens_2",
+                    "cdiv(tile.d_2, max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1))",
+                ),
+                (
+                    "estimate.part49_tokens_2",
+                    (
+                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2)) *"
+                        " estimate.part46_tokens_2 * estimate.part47_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_2",
+                    (
+                        "(1.0 if estimate.part44_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49_tokens_2)"
+                    ),
+                ),
+                ("estimate.part51_tokens_2", "min(estimate.part41_tokens_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part52_tokens_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part43_tokens_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part43_tokens_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2), estimate.part51_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part52_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part49_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.dkey, stride1.dkey, N) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey, N), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part43_tokens_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2),"
+                        " min(estimate.part41_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_2",
+                    (
+                        "(1.0 if estimate.part54_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part49_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_2 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part43_tokens_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part43_tokens_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2), estimate.part51_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part56_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part49_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part39_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_tokens_2 * estimate.part47_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part46_tokens_2 * estimate.part47_tokens_2))) +"
+                        " max(0.0 + estimate.part50_tokens_2 + estimate.part53_tokens_2 + estimate.part55_tokens_2 +"
+                        " estimate.part57_tokens_2 + float(estimate.part49_tokens_2 + estimate.part49_tokens_2 +"
+                        " estimate.part49_tokens_2 + estimate.part49_tokens_2) + fitted.nest_registers *"
+                        " float(estimate.part49_tokens_2), 0.0 + estimate.part53_tokens_2 + estimate.part50_tokens_2 +"
+                        " estimate.part57_tokens_2 + estimate.part55_tokens_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part49_tokens_2))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_2",
+                    "config.stages_2 if max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1) > 1 else 1",
+                ),
+                ("estimate.part60_tokens_2", "1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * 4.0"),
+                (
+                    "estimate.part61_tokens_2",
+                    (
+                        "max(min(min(min(rate.registers /"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part21_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part59_tokens_2 - 1) *"
+                        " (0.0 + estimate.part11_tokens_2 * 4.0 + estimate.part11_tokens_2 * float(bytes_of(T)) +"
+                        " estimate.part11_tokens_2 * 4.0 + estimate.part11_tokens_2 * float(bytes_of(T))),"
+                        " float(estimate.part59_tokens_2 - 1) *"
+                        " (0.0 + estimate.part11_tokens_2 * float(bytes_of(T)) + estimate.part11_tokens_2 * 4.0 +"
+                        " estimate.part11_tokens_2 * float(bytes_of(T)) + estimate.part11_tokens_2 * 4.0)), 0.0 *"
+                        " (4.0 + estimate.part60_tokens_2)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_2",
+                    "min(estimate.part61_tokens_2 / float(cdiv(estimate.part4_tokens_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part63_tokens_2",
+                    (
+                        "float(estimate.part38_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part38_tokens_2 * 4), 1.0), 0.0) +"
+                        " 1.0 * float(estimate.part38_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(float(estimate.part38_tokens_2 * 4) * estimate.part62_tokens_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_2",
+                    (
+                        "float(estimate.part38_tokens_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part38_tokens_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(float(estimate.part38_tokens_2 * bytes_of(T)) * estimate.part62_tokens_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part65_tokens_2", "min(H * N, N * H)"),
+                ("estimate.part66_tokens_2", "cdiv(D + (estimate.part41_tokens_2 - 1), tile.d_2)"),
+                (
+                    "estimate.part67_tokens_2",
+                    (
+                        "estimate.part11_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.t9 == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.t9) else 1.0)"
+                        " if stride2.t9 == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.t9) else 1.0)"
+                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_2",
+                    (
+                        "estimate.part11_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.q == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_2",
+                    (
+                        "estimate.part11_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dkey) else 1.0)"
+                        " if stride2.dkey == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dkey) else 1.0)"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_2",
+                    (
+                        "estimate.part11_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.k == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_2",
+                    (
+                        "(0.0 + float(estimate.part66_tokens_2) *"
+                        " (0.0 + estimate.part67_tokens_2 + estimate.part68_tokens_2 + estimate.part69_tokens_2 +"
+                        " estimate.part70_tokens_2) + float(estimate.part66_tokens_2) *"
+                        " (0.0 + estimate.part68_tokens_2 + estimate.part67_tokens_2 + estimate.part70_tokens_2 +"
+                        " estimate.part69_tokens_2 + (estimate.part11_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part11_tokens_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
+                        " (estimate.part7_tokens_2 + estimate.part60_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_tokens_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part9_tokens_2 * estimate.part10_tokens_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part10_tokens_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part9_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part9_tokens_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part58_tokens_2 -"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part21_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part66_tokens_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_2",
+                    "float(cdiv(estimate.part4_tokens_2, gpu.sms)) * estimate.part71_tokens_2 / rate.clock",
+                ),
+                (
+                    "estimate.part73_tokens_2",
+                    "fitted.nest_peeled * float(estimate.part49_tokens_2) if estimate.part41_tokens_2 > 1 else 0.0",
+                ),
+                (
+                    "estimate.part74_tokens_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part44_tokens_2)) +"
+                        " estimate.part73_tokens_2) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part75_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49_tokens_2)",
+                ),
+                (
+                    "estimate.part76_tokens_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part52_tokens_2)) +"
+                        " estimate.part73_tokens_2 + (0.0"
+                        " if min(estimate.part52_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part75_tokens_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part77_tokens_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part54_tokens_2)) +"
+                        " estimate.part73_tokens_2 + (0.0"
+                        " if min(estimate.part54_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part75_tokens_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part56_tokens_2)) +"
+                        " estimate.part73_tokens_2 + (0.0"
+                        " if min(estimate.part56_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part75_tokens_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part79_tokens_2",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part59_tokens_2 > 1 else 0.0)",
+                ),
+                ("estimate.part80_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part81_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part82_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part83_tokens_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_2 if estimate.part80_tokens_2 < 16"
+                        " else estimate.part80_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part43_tokens_2 if estimate.part81_tokens_2 < 16"
+                        " else estimate.part81_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part43_tokens_2 if estimate.part82_tokens_2 < 16"
+                        " else estimate.part82_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2),"
+                        " estimate.part51_tokens_2)"
+                    ),
+                ),
+                ("estimate.part84_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part85_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part86_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part87_tokens_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_2 if estimate.part84_tokens_2 < 16"
+                        " else estimate.part84_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part43_tokens_2 if estimate.part85_tokens_2 < 16"
+                        " else estimate.part85_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part43_tokens_2 if estimate.part86_tokens_2 < 16"
+                        " else estimate.part86_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2),"
+                        " estimate.part51_tokens_2)"
+                    ),
+                ),
+                ("estimate.part88_tokens_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part89_tokens_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_tokens_2 * estimate.part47_tokens_2)"
+                    ),
+                ),
+                ("estimate.part90_tokens_2", "gcd(16, stride1.dbeta if want_dbeta else 0, N)"),
+                ("estimate.part91_tokens_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part92_tokens_2",
+                    (
+                        "max(min(min(1 if estimate.part90_tokens_2 < 16"
+                        " else estimate.part90_tokens_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part91_tokens_2 < 16"
+                        " else estimate.part91_tokens_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part93_tokens_2",
+                    (
+                        "float(estimate.part46_tokens_2 * estimate.part47_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part48_tokens_2))) +"
+                        " (fitted.nest_across_warps if min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2) >"
+                        " min(gpu.warp_size, estimate.part48_tokens_2) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part94_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part66_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part49_tokens_2 * 16) +"
+                        " (0.0 + estimate.part74_tokens_2 + estimate.part76_tokens_2 + estimate.part77_tokens_2 +"
+                        " estimate.part78_tokens_2) + 0.0 + estimate.part79_tokens_2) +"
+                        " float(estimate.part66_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part49_tokens_2 *"
+                        " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
+                        " (3 if want_dk and normalise else 0))) +"
+                        " (0.0 + estimate.part76_tokens_2 + estimate.part74_tokens_2 + estimate.part78_tokens_2 +"
+                        " estimate.part77_tokens_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part49_tokens_2, estimate.part83_tokens_2)) + estimate.part73_tokens_2 +"
+                        " (0.0 if min(estimate.part83_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part75_tokens_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part49_tokens_2, estimate.part87_tokens_2)) +"
+                        " estimate.part73_tokens_2 + (0.0"
+                        " if min(estimate.part87_tokens_2, estimate.part26_tokens_2) =="
+                        " max(min(estimate.part44_tokens_2, estimate.part15_tokens_2), 1)"
+                        " else estimate.part75_tokens_2)) / 1.0 if want_dk else 0.0)) + 0.0 +"
+                        " estimate.part79_tokens_2) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part47_tokens_2 + 1 + estimate.part46_tokens_2 *"
+                        " estimate.part47_tokens_2 * (7 + (11 if want_dq and normalise else 0) +"
+                        " (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part24_tokens_2 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part46_tokens_2 * estimate.part47_tokens_2, estimate.part39_tokens_2)) +"
+                        " (0.0 if min(estimate.part39_tokens_2, estimate.part88_tokens_2) == 0"
+                        " else estimate.part89_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_2 * estimate.part47_tokens_2,"
+                        " estimate.part92_tokens_2)) + (0.0"
+                        " if min(estimate.part92_tokens_2, estimate.part88_tokens_2) == 0"
+                        " else estimate.part89_tokens_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part93_tokens_2 + estimate.part93_tokens_2 + estimate.part93_tokens_2 +"
+                        " estimate.part93_tokens_2) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_2",
+                    (
+                        "float(cdiv(estimate.part4_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part94_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part96_tokens_2",
+                    "max(float(cdiv(estimate.part4_tokens_2, gpu.sms)) / estimate.part61_tokens_2, 1.0)",
+                ),
+                (
+                    "estimate.part97_tokens_2",
+                    (
+                        "float(estimate.part66_tokens_2) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part59_tokens_2 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part98_tokens_2",
+                    "0.0 + estimate.part97_tokens_2 + estimate.part97_tokens_2 + estimate.part35_tokens_2",
+                ),
+                (
+                    "estimate.part99_tokens_2",
+                    "log2(float(min(config.warps_2 * gpu.warp_size, estimate.part48_tokens_2))) * 1.0",
+                ),
+                ("estimate.part100_tokens_2", "float(estimate.part4_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_split_2", "tile.t_2 * tile.h_2 * tile.d_2"),
+                (
+                    "estimate.part0_split_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_split_2", "float(min(H * D * N, N * H * D) * 4)"),
+                (
+                    "estimate.part2_split_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_split_2",
+                    "tiles(H, tile.h_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
+                ),
+                ("estimate.part4_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part5_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part6_split_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part7_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part8_split_2",
+                    "float(estimate.part7_split_2) / float(cdiv(estimate.part7_split_2, tile.t_2))",
+                ),
+                (
+                    "estimate.part9_split_2",
+                    "1.0 * estimate.part5_split_2 * estimate.part6_split_2 * estimate.part8_split_2",
+                ),
+                ("estimate.part10_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
+                (
+                    "estimate.part11_split_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg if want_dg"
+                        " else 0, stride2.dg if want_dg else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part12_split_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                        " and D > 0 and D % 2 == 1 else estimate.part11_split_2 if estimate.part11_split_2 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part12_split_2"
+                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
+                        " else 1, tile.h_2), min(min(estimate.part12_split_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part14_split_2", "tile.t_2 * tile.h_2 * tile.d_2 // (config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part15_split_2",
+                    "config.warps_2 * gpu.warp_size * max(min(estimate.part13_split_2, estimate.part14_split_2), 1)",
+                ),
+                (
+                    "estimate.part16_split_2",
+                    (
+                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.d_2, max(min(estimate.part13_split_2, estimate.part14_split_2), 1)))) *"
+                        " cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part15_split_2, tile.d_2))) *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part15_split_2, tile.h_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if gcd(16, stride2.g, stride1.g) < 16"
+                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_split_2 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_split_2 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part18_split_2",
+                    (
+                        "estimate.part10_split_2 + (0.0 +"
+                        " (1.0 if estimate.part13_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_split_2) +"
+                        " (1.0 if estimate.part17_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part16_split_2))"
+                    ),
+                ),
+                ("estimate.part19_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part20_split_2",
+                    (
+                        "(0.0 + float(estimate.part4_split_2) *"
+                        " (0.0 + estimate.part9_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.g == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.g) else 1.0)"
+                        " if stride2.g == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part9_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part18_split_2 - min(min(estimate.part18_split_2, 255.0),"
+                        " estimate.part19_split_2)) * float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part4_split_2, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
+                    "float(cdiv(estimate.part3_split_2, gpu.sms)) * estimate.part20_split_2 / rate.clock",
+                ),
+                ("estimate.part22_split_2", "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part23_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_split_2)",
+                ),
+                ("estimate.part24_split_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
+                ("estimate.part25_split_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
+                ("estimate.part26_split_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
+                (
+                    "estimate.part27_split_2",
+                    (
+                        "max(min(min(estimate.part12_split_2 if estimate.part24_split_2 < 16"
+                        " else estimate.part24_split_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_split_2 if estimate.part25_split_2 < 16"
+                        " else estimate.part25_split_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_split_2 if estimate.part26_split_2 < 16"
+                        " else estimate.part26_split_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part28_split_2",
+                    "config.stages_2 if max(min(estimate.part13_split_2, estimate.part14_split_2), 1) > 1 else 1",
+                ),
+                ("estimate.part29_split_2", "1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0)"),
+                (
+                    "estimate.part30_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part16_split_2 * ((10 if want_dg else 0) + 2)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part13_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part17_split_2)) +"
+                        " (0.0 if min(estimate.part17_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part13_split_2, estimate.part14_split_2), 1) else estimate.part23_split_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part16_split_2, estimate.part27_split_2))"
+                        " + (0.0 if min(estimate.part27_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part13_split_2, estimate.part14_split_2), 1) else estimate.part23_split_2))"
+                        " / 1.0 if want_dg else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28_split_2 > 1"
+                        " else 0.0))) + estimate.part29_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part31_split_2",
+                    (
+                        "float(cdiv(estimate.part3_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part30_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part32_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
+                (
+                    "estimate.part33_split_2",
+                    (
+                        "max(float(cdiv(estimate.part3_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part18_split_2, 255.0), estimate.part19_split_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part28_split_2 - 1) *"
+                        " (0.0 + estimate.part9_split_2 * 4.0 + estimate.part9_split_2 * 4.0), 0.0), 1.0)), 32.0),"
+                        " 1.0), estimate.part32_split_2)"
+                    ),
+                ),
+                ("estimate.part34_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part35_split_2",
+                    (
+                        "0.0 + float(estimate.part4_split_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part34_split_2)"
+                    ),
+                ),
+                ("estimate.part36_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part37_split_2", "float(estimate.part3_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38_split_2", "min(H * N, N * H)"),
+                ("estimate.part39_split_2", "min(H * N * D, N * H * D)"),
+                (
+                    "estimate.part40_split_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
                         " if stride2.readout_2 == 1 else 1, tile.t_2),"
@@ -8628,7 +9468,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part39_split_flat_2",
+                    "estimate.part41_split_2",
                     (
                         "gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey,"
                         " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
@@ -8636,475 +9476,1393 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part40_split_flat_2",
+                    "estimate.part42_split_2",
                     (
                         "max(0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                         " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part39_split_flat_2 if estimate.part39_split_flat_2 < 16"
-                        " else 1, 1)"
+                        " and D % 2 == 1 else estimate.part41_split_2 if estimate.part41_split_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part41_split_flat_2",
+                    "estimate.part43_split_2",
                     (
-                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.t9, stride1.t9) < 16"
+                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.t9, stride1.t9) < 16"
                         " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " min(min(estimate.part42_split_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
                         " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " min(min(estimate.part42_split_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
                         " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part42_split_flat_2",
+                    "estimate.part44_split_2",
+                    "config.warps_2 * gpu.warp_size * max(min(estimate.part43_split_2, estimate.part14_split_2), 1)",
+                ),
+                ("estimate.part45_split_2", "cdiv(tile.h_2, min(tile.h_2, cdiv(estimate.part44_split_2, tile.d_2)))"),
+                (
+                    "estimate.part46_split_2",
+                    "cdiv(tile.t_2, min(tile.t_2, cdiv(estimate.part44_split_2, tile.h_2 * tile.d_2)))",
+                ),
+                (
+                    "estimate.part47_split_2",
+                    "cdiv(tile.d_2, max(min(estimate.part43_split_2, estimate.part14_split_2), 1))",
+                ),
+                (
+                    "estimate.part48_split_2",
                     (
-                        "max(min(estimate.part41_split_flat_2, tile.t_2 * tile.h_2 * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, estimate.part47_split_2)) *"
+                        " estimate.part45_split_2 * estimate.part46_split_2"
                     ),
                 ),
                 (
-                    "estimate.part43_split_flat_2",
+                    "estimate.part49_split_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part42_split_flat_2, tile.d_2)))"
+                        "(1.0 if estimate.part43_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part44_split_flat_2",
+                    "estimate.part50_split_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part42_split_flat_2, tile.h_2 * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part45_split_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part42_split_flat_2))",
-                ),
-                (
-                    "estimate.part46_split_flat_2",
-                    (
-                        "cdiv(tile.d_2, estimate.part45_split_flat_2) * estimate.part43_split_flat_2 *"
-                        " estimate.part44_split_flat_2"
-                    ),
-                ),
-                (
-                    "estimate.part47_split_flat_2",
-                    (
-                        "(1.0 if estimate.part41_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_split_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part48_split_flat_2",
-                    (
-                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
-                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
+                        " else 1, tile.t_2), min(min(estimate.part42_split_2"
                         " if gcd(16, stride3.q, stride1.q, H) < 16"
                         " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
+                        " else 1, tile.h_2), min(min(estimate.part42_split_2"
                         " if gcd(16, stride3.q, stride2.q, D) < 16"
                         " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part49_split_flat_2",
+                    "estimate.part51_split_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part48_split_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part46_split_flat_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part50_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part50_split_flat_2",
+                    "estimate.part52_split_2",
                     (
-                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
+                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
                         " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " min(min(estimate.part42_split_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
                         " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part40_split_flat_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " min(min(estimate.part42_split_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
                         " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part51_split_flat_2",
+                    "estimate.part53_split_2",
                     (
-                        "(1.0 if estimate.part50_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_split_flat_2)"
+                        "(1.0 if estimate.part52_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part52_split_flat_2",
+                    "estimate.part54_split_2",
                     (
-                        "max(min(min(estimate.part40_split_flat_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        "max(min(min(estimate.part42_split_2 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
-                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
+                        " else 1, tile.t_2), min(min(estimate.part42_split_2"
                         " if gcd(16, stride3.k, stride1.k, H) < 16"
                         " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
+                        " else 1, tile.h_2), min(min(estimate.part42_split_2"
                         " if gcd(16, stride3.k, stride2.k, D) < 16"
                         " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part53_split_flat_2",
+                    "estimate.part55_split_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part52_split_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part46_split_flat_2)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part54_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part54_split_flat_2",
+                    "estimate.part56_split_2",
                     (
-                        "estimate.part9_split_flat_2 + max(max(max(0.0 +"
-                        " (1.0 if estimate.part38_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2),"
-                        " 0.0 + estimate.part47_split_flat_2 + estimate.part49_split_flat_2 +"
-                        " estimate.part51_split_flat_2 + estimate.part53_split_flat_2 +"
-                        " float(estimate.part46_split_flat_2 + estimate.part46_split_flat_2 +"
-                        " estimate.part46_split_flat_2 + estimate.part46_split_flat_2) + fitted.nest_registers *"
-                        " float(estimate.part46_split_flat_2)), 0.0 + estimate.part49_split_flat_2 +"
-                        " estimate.part47_split_flat_2 + estimate.part53_split_flat_2 + estimate.part51_split_flat_2 +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part46_split_flat_2)), 0.0 +"
-                        " fitted.nest_registers * 1.0)"
+                        "estimate.part10_split_2 + max(max(max(0.0 +"
+                        " (1.0 if estimate.part40_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_split_2 * estimate.part46_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part45_split_2 * estimate.part46_split_2), 0.0 + estimate.part49_split_2 +"
+                        " estimate.part51_split_2 + estimate.part53_split_2 + estimate.part55_split_2 +"
+                        " float(estimate.part48_split_2 + estimate.part48_split_2 + estimate.part48_split_2 +"
+                        " estimate.part48_split_2) + fitted.nest_registers * float(estimate.part48_split_2)), 0.0 +"
+                        " estimate.part51_split_2 + estimate.part49_split_2 + estimate.part55_split_2 +"
+                        " estimate.part53_split_2 + 0.0 + fitted.nest_registers * float(estimate.part48_split_2)), 0.0"
+                        " + fitted.nest_registers * 1.0)"
                     ),
                 ),
-                ("estimate.part55_split_flat_2", "config.stages_2 if estimate.part42_split_flat_2 > 1 else 1"),
-                ("estimate.part56_split_flat_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
                 (
-                    "estimate.part57_split_flat_2",
-                    "1.0 * estimate.part56_split_flat_2 * estimate.part7_split_flat_2 * 4.0",
+                    "estimate.part57_split_2",
+                    "config.stages_2 if max(min(estimate.part43_split_2, estimate.part14_split_2), 1) > 1 else 1",
                 ),
-                ("estimate.part58_split_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part58_split_2", "1.0 * estimate.part6_split_2 * estimate.part8_split_2 * 4.0"),
                 (
-                    "estimate.part59_split_flat_2",
-                    "1.0 * estimate.part58_split_flat_2 * estimate.part56_split_flat_2 * estimate.part7_split_flat_2",
-                ),
-                (
-                    "estimate.part60_split_flat_2",
+                    "estimate.part59_split_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part54_split_flat_2, 255.0), estimate.part18_split_flat_2), rate.threads) /"
+                        " min(min(estimate.part56_split_2, 255.0), estimate.part19_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(float(estimate.part55_split_flat_2 - 1) *"
-                        " (0.0 + estimate.part57_split_flat_2), float(estimate.part55_split_flat_2 - 1) *"
-                        " (0.0 + estimate.part59_split_flat_2 * 4.0 + estimate.part59_split_flat_2 *"
-                        " float(bytes_of(T)) + estimate.part59_split_flat_2 * 4.0 + estimate.part59_split_flat_2 *"
-                        " float(bytes_of(T)))), 0.0 * (0.0 + estimate.part59_split_flat_2 * float(bytes_of(T)) +"
-                        " estimate.part59_split_flat_2 * 4.0 + estimate.part59_split_flat_2 * float(bytes_of(T)) +"
-                        " estimate.part59_split_flat_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part57_split_2 - 1) * (0.0 + estimate.part58_split_2),"
+                        " float(estimate.part57_split_2 - 1) *"
+                        " (0.0 + estimate.part9_split_2 * 4.0 + estimate.part9_split_2 * float(bytes_of(T)) +"
+                        " estimate.part9_split_2 * 4.0 + estimate.part9_split_2 * float(bytes_of(T)))), 0.0 *"
+                        " (0.0 + estimate.part9_split_2 * float(bytes_of(T)) + estimate.part9_split_2 * 4.0 +"
+                        " estimate.part9_split_2 * float(bytes_of(T)) + estimate.part9_split_2 * 4.0)), 0.0), 1.0)),"
+                        " 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part61_split_flat_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part60_split_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
                 (
-                    "estimate.part62_split_flat_2",
-                    "min(estimate.part60_split_flat_2 / float(cdiv(estimate.part61_split_flat_2, gpu.sms)), 1.0)",
+                    "estimate.part61_split_2",
+                    "min(estimate.part59_split_2 / float(cdiv(estimate.part60_split_2, gpu.sms)), 1.0)",
                 ),
                 (
-                    "estimate.part63_split_flat_2",
+                    "estimate.part62_split_2",
                     (
-                        "float(estimate.part37_split_flat_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_flat_2 / max(float(estimate.part37_split_flat_2 * 4), 1.0),"
-                        " 0.0) + 1.0 * float(estimate.part37_split_flat_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_flat_2 /"
-                        " max(float(estimate.part37_split_flat_2 * 4) * estimate.part62_split_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part64_split_flat_2",
-                    (
-                        "float(estimate.part37_split_flat_2 * bytes_of(T)) + 1.0 *"
-                        " float(estimate.part37_split_flat_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_split_flat_2 /"
-                        " max(float(estimate.part37_split_flat_2 * bytes_of(T)) * estimate.part62_split_flat_2, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part65_split_flat_2", "cdiv(D, tile.d_2) * estimate.part4_split_flat_2 * cdiv(D, tile.d_2)"),
-                (
-                    "estimate.part66_split_flat_2",
-                    (
-                        "estimate.part59_split_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.t9 == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.t9) else 1.0)"
-                        " if stride2.t9 == 1 else 1.0), estimate.part58_split_flat_2 *"
-                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.t9) else 1.0)"
-                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "float(estimate.part39_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part39_split_2 * 4), 1.0), 0.0) + 1.0"
+                        " * float(estimate.part39_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_2 /"
+                        " max(float(estimate.part39_split_2 * 4) * estimate.part61_split_2, 1.0), 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part67_split_flat_2",
+                    "estimate.part63_split_2",
                     (
-                        "estimate.part59_split_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.q == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.q) else 1.0)"
-                        " if stride2.q == 1 else 1.0), estimate.part58_split_flat_2 *"
-                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.q) else 1.0)"
+                        "float(estimate.part39_split_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part39_split_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part2_split_2 /"
+                        " max(float(estimate.part39_split_2 * bytes_of(T)) * estimate.part61_split_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part64_split_2", "cdiv(D, tile.d_2) * estimate.part4_split_2 * cdiv(D, tile.d_2)"),
+                (
+                    "estimate.part65_split_2",
+                    (
+                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.t9 == 1 else 1.0),"
+                        " estimate.part6_split_2 * (estimate.part8_split_2"
+                        " if estimate.part6_split_2 >= float(stride3.t9) else 1.0) if stride2.t9 == 1 else 1.0),"
+                        " estimate.part5_split_2 * (estimate.part6_split_2"
+                        " if estimate.part5_split_2 >= float(stride2.t9) else 1.0) if stride1.t9 == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part66_split_2",
+                    (
+                        "estimate.part9_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.q == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.q) else 1.0)"
                         " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part68_split_flat_2",
+                    "estimate.part67_split_2",
                     (
-                        "estimate.part59_split_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.dkey == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.dkey)"
-                        " else 1.0) if stride2.dkey == 1 else 1.0), estimate.part58_split_flat_2 *"
-                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.dkey)"
-                        " else 1.0) if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "estimate.part9_split_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_split_2 if stride3.dkey == 1 else 1.0),"
+                        " estimate.part6_split_2 * (estimate.part8_split_2"
+                        " if estimate.part6_split_2 >= float(stride3.dkey) else 1.0) if stride2.dkey == 1 else 1.0),"
+                        " estimate.part5_split_2 * (estimate.part6_split_2"
+                        " if estimate.part5_split_2 >= float(stride2.dkey) else 1.0) if stride1.dkey == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part69_split_flat_2",
+                    "estimate.part68_split_2",
                     (
-                        "estimate.part59_split_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.k == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.k) else 1.0)"
-                        " if stride2.k == 1 else 1.0), estimate.part58_split_flat_2 *"
-                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.k) else 1.0)"
+                        "estimate.part9_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.k == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.k) else 1.0)"
                         " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part70_split_flat_2", "float(cdiv(D, tile.d_2) * estimate.part4_split_flat_2)"),
+                ("estimate.part69_split_2", "float(cdiv(D, tile.d_2) * estimate.part4_split_2)"),
                 (
-                    "estimate.part71_split_flat_2",
+                    "estimate.part70_split_2",
                     (
-                        "(0.0 + float(estimate.part4_split_flat_2) *"
-                        " (0.0 + estimate.part57_split_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride2.readout_2)"
-                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part56_split_flat_2 * estimate.part7_split_flat_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride2.dbeta)"
-                        " else 1.0) if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " float(estimate.part65_split_flat_2) *"
-                        " (0.0 + estimate.part66_split_flat_2 + estimate.part67_split_flat_2 +"
-                        " estimate.part68_split_flat_2 + estimate.part69_split_flat_2) + estimate.part70_split_flat_2"
-                        " * (0.0 + estimate.part67_split_flat_2 + estimate.part66_split_flat_2 +"
-                        " estimate.part69_split_flat_2 + estimate.part68_split_flat_2 +"
-                        " (estimate.part59_split_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part58_split_flat_2 *"
-                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.dq) else 1.0)"
+                        "(0.0 + float(estimate.part4_split_2) *"
+                        " (0.0 + estimate.part58_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part6_split_2 * estimate.part8_split_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_split_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " float(estimate.part64_split_2) *"
+                        " (0.0 + estimate.part65_split_2 + estimate.part66_split_2 + estimate.part67_split_2 +"
+                        " estimate.part68_split_2) + estimate.part69_split_2 *"
+                        " (0.0 + estimate.part66_split_2 + estimate.part65_split_2 + estimate.part68_split_2 +"
+                        " estimate.part67_split_2 + (estimate.part9_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part59_split_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_split_flat_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part56_split_flat_2 *"
-                        " (estimate.part7_split_flat_2 if estimate.part56_split_flat_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part58_split_flat_2 *"
-                        " (estimate.part56_split_flat_2 if estimate.part58_split_flat_2 >= float(stride2.dk) else 1.0)"
+                        " (estimate.part9_split_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_split_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part6_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part6_split_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part5_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part5_split_2 >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part54_split_flat_2 -"
-                        " min(min(estimate.part54_split_flat_2, 255.0), estimate.part18_split_flat_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part56_split_2 -"
+                        " min(min(estimate.part56_split_2, 255.0), estimate.part19_split_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part4_split_flat_2, estimate.part65_split_flat_2, cdiv(D, tile.d_2) *"
-                        " estimate.part4_split_flat_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                        " float(max(estimate.part4_split_2, estimate.part64_split_2, cdiv(D, tile.d_2) *"
+                        " estimate.part4_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part72_split_flat_2",
-                    "float(cdiv(estimate.part61_split_flat_2, gpu.sms)) * estimate.part71_split_flat_2 / rate.clock",
+                    "estimate.part71_split_2",
+                    "float(cdiv(estimate.part60_split_2, gpu.sms)) * estimate.part70_split_2 / rate.clock",
                 ),
-                ("estimate.part73_split_flat_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part72_split_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part74_split_flat_2",
+                    "estimate.part73_split_2",
                     (
                         "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2)"
+                        " float(estimate.part45_split_2 * estimate.part46_split_2)"
                     ),
                 ),
-                ("estimate.part75_split_flat_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part76_split_flat_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                ("estimate.part74_split_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part75_split_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
                 (
-                    "estimate.part77_split_flat_2",
+                    "estimate.part76_split_2",
                     (
-                        "max(min(min(1 if estimate.part75_split_flat_2 < 16"
-                        " else estimate.part75_split_flat_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
-                        " else 1, tile.t_2), min(min(1 if estimate.part76_split_flat_2 < 16"
-                        " else estimate.part76_split_flat_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
-                        " else 1, tile.h_2))"
+                        "max(min(min(1 if estimate.part74_split_2 < 16"
+                        " else estimate.part74_split_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part75_split_2 < 16"
+                        " else estimate.part75_split_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part78_split_flat_2",
+                    "estimate.part77_split_2",
+                    "fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part43_split_2)) / 1.0",
+                ),
+                (
+                    "estimate.part78_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48_split_2)",
+                ),
+                (
+                    "estimate.part79_split_2",
                     (
-                        "fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part41_split_flat_2))"
+                        "(fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part50_split_2)) +"
+                        " (0.0 if min(estimate.part50_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
                         " / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part79_split_flat_2",
-                    "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part80_split_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_split_flat_2)",
-                ),
-                (
-                    "estimate.part81_split_flat_2",
+                    "estimate.part80_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part48_split_flat_2))"
-                        " + (0.0 if min(estimate.part48_split_flat_2, estimate.part79_split_flat_2) =="
-                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part52_split_2)) +"
+                        " (0.0 if min(estimate.part52_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
+                        " / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part82_split_flat_2",
+                    "estimate.part81_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part50_split_flat_2))"
-                        " + (0.0 if min(estimate.part50_split_flat_2, estimate.part79_split_flat_2) =="
-                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part48_split_2, estimate.part54_split_2)) +"
+                        " (0.0 if min(estimate.part54_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
+                        " / 1.0"
+                    ),
+                ),
+                ("estimate.part82_split_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part83_split_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part84_split_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part85_split_2",
+                    (
+                        "max(min(min(estimate.part42_split_2 if estimate.part82_split_2 < 16"
+                        " else estimate.part82_split_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part42_split_2 if estimate.part83_split_2 < 16"
+                        " else estimate.part83_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part42_split_2 if estimate.part84_split_2 < 16"
+                        " else estimate.part84_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part86_split_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part87_split_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part88_split_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part89_split_2",
+                    (
+                        "max(min(min(estimate.part42_split_2 if estimate.part86_split_2 < 16"
+                        " else estimate.part86_split_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part42_split_2 if estimate.part87_split_2 < 16"
+                        " else estimate.part87_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part42_split_2 if estimate.part88_split_2 < 16"
+                        " else estimate.part88_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part83_split_flat_2",
+                    "estimate.part90_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part46_split_flat_2, estimate.part52_split_flat_2))"
-                        " + (0.0 if min(estimate.part52_split_flat_2, estimate.part79_split_flat_2) =="
-                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0"
-                    ),
-                ),
-                ("estimate.part84_split_flat_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                (
-                    "estimate.part85_split_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
-                ),
-                (
-                    "estimate.part86_split_flat_2",
-                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
-                ),
-                (
-                    "estimate.part87_split_flat_2",
-                    (
-                        "max(min(min(estimate.part40_split_flat_2 if estimate.part84_split_flat_2 < 16"
-                        " else estimate.part84_split_flat_2, 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
-                        " if estimate.part85_split_flat_2 < 16"
-                        " else estimate.part85_split_flat_2, 16, 16 // bytes_of(T)) if stride2.dq == 1"
-                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
-                        " if estimate.part86_split_flat_2 < 16"
-                        " else estimate.part86_split_flat_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part88_split_flat_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                (
-                    "estimate.part89_split_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
-                ),
-                (
-                    "estimate.part90_split_flat_2",
-                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
-                ),
-                (
-                    "estimate.part91_split_flat_2",
-                    (
-                        "max(min(min(estimate.part40_split_flat_2 if estimate.part88_split_flat_2 < 16"
-                        " else estimate.part88_split_flat_2, 16, 16 // bytes_of(T)) if stride3.dk == 1"
-                        " else 1, tile.t_2), min(min(estimate.part40_split_flat_2"
-                        " if estimate.part89_split_flat_2 < 16"
-                        " else estimate.part89_split_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.h_2), min(min(estimate.part40_split_flat_2"
-                        " if estimate.part90_split_flat_2 < 16"
-                        " else estimate.part90_split_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, tile.d_2))"
+                        "float(estimate.part45_split_2 * estimate.part46_split_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part47_split_2))) +"
+                        " (fitted.nest_across_warps if min(config.warps_2 * gpu.warp_size, estimate.part47_split_2) >"
+                        " min(gpu.warp_size, estimate.part47_split_2) else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part92_split_flat_2",
+                    "estimate.part91_split_2",
                     (
-                        "float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.d_2, estimate.part42_split_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part45_split_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part42_split_flat_2)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part93_split_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part43_split_flat_2 * estimate.part44_split_flat_2 * 2)"
-                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part43_split_flat_2 *"
-                        " estimate.part44_split_flat_2, estimate.part38_split_flat_2)) +"
-                        " (0.0 if min(estimate.part38_split_flat_2, estimate.part73_split_flat_2) == 0"
-                        " else estimate.part74_split_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part43_split_flat_2 *"
-                        " estimate.part44_split_flat_2, estimate.part77_split_flat_2)) +"
-                        " (0.0 if min(estimate.part77_split_flat_2, estimate.part73_split_flat_2) == 0"
-                        " else estimate.part74_split_flat_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part55_split_flat_2 > 1"
-                        " else 0.0))) + float(estimate.part65_split_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part46_split_flat_2 * 16) +"
-                        " (0.0 + estimate.part78_split_flat_2 + estimate.part81_split_flat_2 +"
-                        " estimate.part82_split_flat_2 + estimate.part83_split_flat_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part55_split_flat_2 > 1"
-                        " else 0.0))) + estimate.part70_split_flat_2 *"
-                        " (fitted.nest_issue * float(estimate.part46_split_flat_2 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part45_split_2 * estimate.part46_split_2 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part40_split_2)) + (0.0"
+                        " if min(estimate.part40_split_2, estimate.part72_split_2) == 0 else estimate.part73_split_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part45_split_2 * estimate.part46_split_2,"
+                        " estimate.part76_split_2)) + (0.0"
+                        " if min(estimate.part76_split_2, estimate.part72_split_2) == 0 else estimate.part73_split_2))"
+                        " / 1.0 if want_dbeta else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part57_split_2 > 1"
+                        " else 0.0))) + float(estimate.part64_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part48_split_2 * 16) +"
+                        " (0.0 + estimate.part77_split_2 + estimate.part79_split_2 + estimate.part80_split_2 +"
+                        " estimate.part81_split_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part57_split_2 > 1"
+                        " else 0.0))) + estimate.part69_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part48_split_2 *"
                         " ((4 if want_dq else 0) + (3 if want_dq and normalise else 0) + 7 + (4 if want_dk else 0) +"
-                        " (3 if want_dk and normalise else 0)) + estimate.part43_split_flat_2 *"
-                        " estimate.part44_split_flat_2 * ((11 if want_dq and normalise else 0) + 5 +"
+                        " (3 if want_dk and normalise else 0)) + estimate.part45_split_2 * estimate.part46_split_2 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + estimate.part79_split_2 + estimate.part77_split_2 + estimate.part81_split_2 +"
+                        " estimate.part80_split_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part48_split_2, estimate.part85_split_2)) +"
+                        " (0.0 if min(estimate.part85_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
+                        " / 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part48_split_2, estimate.part89_split_2)) +"
+                        " (0.0 if min(estimate.part89_split_2, estimate.part22_split_2) =="
+                        " max(min(estimate.part43_split_2, estimate.part14_split_2), 1) else estimate.part78_split_2))"
+                        " / 1.0 if want_dk else 0.0)) + (0.0 + estimate.part90_split_2 + estimate.part90_split_2 +"
+                        " estimate.part90_split_2 + estimate.part90_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(cdiv(D, tile.d_2)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part29_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part92_split_2",
+                    (
+                        "float(cdiv(estimate.part60_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part91_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part93_split_2",
+                    (
+                        "max(float(cdiv(estimate.part60_split_2, gpu.sms)) / estimate.part59_split_2,"
+                        " max(estimate.part32_split_2, 1.0))"
+                    ),
+                ),
+                (
+                    "estimate.part94_split_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part57_split_2 - 1)))",
+                ),
+                (
+                    "estimate.part95_split_2",
+                    (
+                        "0.0 + float(estimate.part4_split_2) * estimate.part94_split_2 +"
+                        " float(estimate.part64_split_2) * estimate.part94_split_2 + estimate.part69_split_2 *"
+                        " (2.0 / estimate.part34_split_2) + float(cdiv(D, tile.d_2)) * (0.0 / estimate.part34_split_2)"
+                        " + 1.0 * (0.0 / estimate.part34_split_2)"
+                    ),
+                ),
+                (
+                    "estimate.part96_split_2",
+                    "log2(float(min(config.warps_2 * gpu.warp_size, estimate.part47_split_2))) * 1.0",
+                ),
+                ("estimate.part97_split_2", "float(estimate.part60_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D)"),
+                ("estimate.part0_row_2", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_row_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_row_2",
+                    (
+                        "float(estimate.part0_row_2 * 4) *"
+                        " max(1.0 - estimate.part1_row_2 / max(float(estimate.part0_row_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_row_2", "min(H * N, N * H)"),
+                ("estimate.part4_row_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part5_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part6_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part7_row_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part8_row_2", "float(estimate.part7_row_2) / float(cdiv(estimate.part7_row_2, tile.t_2))"),
+                ("estimate.part9_row_2", "1.0 * float(max(D, 1)) * estimate.part6_row_2 * estimate.part8_row_2"),
+                ("estimate.part10_row_2", "1.0 * estimate.part6_row_2 * estimate.part8_row_2 * 4.0"),
+                (
+                    "estimate.part11_row_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9, stride2.t9,"
+                        " stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dg"
+                        " if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part12_row_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
+                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part11_row_2 if estimate.part11_row_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part12_row_2"
+                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
+                        " else 1, tile.h_2), min(min(estimate.part12_row_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_row_2",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part15_row_2",
+                    (
+                        "max(min(estimate.part13_row_2, tile.t_2 * tile.h_2 * next_power_of_2(D) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part15_row_2))",
+                ),
+                (
+                    "estimate.part17_row_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_row_2,"
+                        " next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part18_row_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_row_2,"
+                        " tile.h_2 * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part19_row_2",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part14_row_2) * estimate.part14_row_2, estimate.part16_row_2) *"
+                        " estimate.part17_row_2 * estimate.part18_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part20_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.g, stride1.g) < 16"
+                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_row_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.t9, stride1.t9) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part23_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part12_row_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part12_row_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part25_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part12_row_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part12_row_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part26_row_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " (0.0 + (1.0 if estimate.part13_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_row_2) + (1.0 if estimate.part20_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_row_2) +"
+                        " (1.0 if estimate.part21_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_row_2 * estimate.part18_row_2) +"
+                        " (1.0 if estimate.part22_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part23_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_row_2) +"
+                        " (1.0 if estimate.part24_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part25_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part19_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part19_row_2, estimate.part17_row_2 *"
+                        " estimate.part18_row_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_row_2",
+                    "min(min(estimate.part26_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_row_2",
+                    (
+                        "(0.0 + float(estimate.part5_row_2) *"
+                        " (0.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2 if stride3.g == 1"
+                        " else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.g) else 1.0)"
+                        " if stride2.g == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_row_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_2 if stride3.t9 == 1"
+                        " else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.t9) else 1.0)"
+                        " if stride2.t9 == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.t9) else 1.0)"
+                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 * float(bytes_of(T))"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.q == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_row_2 * 4.0"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dkey == 1 else 1.0), estimate.part6_row_2"
+                        " * (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dkey) else 1.0)"
+                        " if stride2.dkey == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dkey) else 1.0)"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_row_2 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.k == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part9_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_row_2 if stride3.dg == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (1.0 * estimate.part6_row_2 * estimate.part8_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_row_2 if stride2.dbeta == 1"
+                        " else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0) +"
+                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_row_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part9_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_row_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part6_row_2 *"
+                        " (estimate.part8_row_2 if estimate.part6_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part26_row_2 - estimate.part27_row_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part5_row_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part29_row_2",
+                    "float(cdiv(estimate.part4_row_2, gpu.sms)) * estimate.part28_row_2 / rate.clock",
+                ),
+                (
+                    "estimate.part30_row_2",
+                    "cdiv(next_power_of_2(D) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part31_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_row_2)",
+                ),
+                ("estimate.part32_row_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part33_row_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part17_row_2 * estimate.part18_row_2)"
+                    ),
+                ),
+                ("estimate.part34_row_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
+                ("estimate.part35_row_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
+                ("estimate.part36_row_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
+                (
+                    "estimate.part37_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if estimate.part34_row_2 < 16"
+                        " else estimate.part34_row_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part35_row_2 < 16"
+                        " else estimate.part35_row_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part36_row_2 < 16"
+                        " else estimate.part36_row_2, 16, 4) if stride1.dg == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part38_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part39_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part40_row_2",
+                    (
+                        "max(min(min(1 if estimate.part38_row_2 < 16"
+                        " else estimate.part38_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part39_row_2 < 16 else estimate.part39_row_2, 16, 16 // bytes_of(U))"
+                        " if stride1.dbeta == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part41_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part42_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part43_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part44_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if estimate.part41_row_2 < 16"
+                        " else estimate.part41_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part42_row_2 < 16"
+                        " else estimate.part42_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part43_row_2 < 16"
+                        " else estimate.part43_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part45_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part46_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part47_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part48_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if estimate.part45_row_2 < 16"
+                        " else estimate.part45_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part46_row_2 < 16"
+                        " else estimate.part46_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part47_row_2 < 16"
+                        " else estimate.part47_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part49_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part15_row_2))"),
+                (
+                    "estimate.part50_row_2",
+                    (
+                        "float(estimate.part17_row_2 * estimate.part18_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part49_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part16_row_2 > estimate.part49_row_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part51_row_2", "config.stages_2 if estimate.part15_row_2 > 1 else 1"),
+                (
+                    "estimate.part52_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part5_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part19_row_2 *"
+                        " ((10 if want_dg else 0) + 21 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
+                        " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part17_row_2 *"
+                        " estimate.part18_row_2 * (7 + (11 if want_dq and normalise else 0) +"
                         " (11 if want_dk and normalise else 0))) +"
-                        " (0.0 + estimate.part81_split_flat_2 + estimate.part78_split_flat_2 +"
-                        " estimate.part83_split_flat_2 + estimate.part82_split_flat_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part46_split_flat_2,"
-                        " estimate.part87_split_flat_2)) +"
-                        " (0.0 if min(estimate.part87_split_flat_2, estimate.part79_split_flat_2) =="
-                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0 if want_dq else 0.0)"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part46_split_flat_2,"
-                        " estimate.part91_split_flat_2)) +"
-                        " (0.0 if min(estimate.part91_split_flat_2, estimate.part79_split_flat_2) =="
-                        " estimate.part42_split_flat_2 else estimate.part80_split_flat_2)) / 1.0 if want_dk else 0.0))"
-                        " + (0.0 + estimate.part92_split_flat_2 + estimate.part92_split_flat_2 +"
-                        " estimate.part92_split_flat_2 + estimate.part92_split_flat_2) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part13_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part20_row_2)) +"
+                        " (0.0 if min(estimate.part20_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_row_2 * estimate.part18_row_2,"
+                        " estimate.part21_row_2)) + (0.0 if min(estimate.part21_row_2, estimate.part32_row_2) == 0"
+                        " else estimate.part33_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part22_row_2)) +"
+                        " (0.0 if min(estimate.part22_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part23_row_2)) +"
+                        " (0.0 if min(estimate.part23_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part24_row_2)) +"
+                        " (0.0 if min(estimate.part24_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part25_row_2)) +"
+                        " (0.0 if min(estimate.part25_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part37_row_2)) +"
+                        " (0.0 if min(estimate.part37_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_row_2 * estimate.part18_row_2,"
+                        " estimate.part40_row_2)) + (0.0 if min(estimate.part40_row_2, estimate.part32_row_2) == 0"
+                        " else estimate.part33_row_2)) / 1.0 if want_dbeta else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part44_row_2)) +"
+                        " (0.0 if min(estimate.part44_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part48_row_2)) +"
+                        " (0.0 if min(estimate.part48_row_2, estimate.part30_row_2) == estimate.part15_row_2"
+                        " else estimate.part31_row_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part50_row_2 + estimate.part50_row_2 + estimate.part50_row_2 +"
+                        " estimate.part50_row_2) + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 7.0 if estimate.part51_row_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part53_row_2",
+                    (
+                        "float(cdiv(estimate.part4_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part52_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part54_row_2",
+                    (
+                        "max(float(cdiv(estimate.part4_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_row_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part51_row_2 - 1) *"
+                        " (0.0 + estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * 4.0 + estimate.part10_row_2 +"
+                        " estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * float(bytes_of(T)) +"
+                        " estimate.part9_row_2 * 4.0 + estimate.part9_row_2 * float(bytes_of(T))), 0.0), 1.0)), 32.0),"
+                        " 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part55_row_2",
+                    (
+                        "0.0 + float(estimate.part5_row_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part51_row_2 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part56_row_2", "float(estimate.part4_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_looped_2", "tile.t_2 * tile.h_2 * tile.d_2"),
+                ("estimate.part0_looped_2", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_looped_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_looped_2",
+                    (
+                        "float(estimate.part0_looped_2 * 4) *"
+                        " max(1.0 - estimate.part1_looped_2 / max(float(estimate.part0_looped_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_looped_2",
+                    (
+                        "gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9, stride2.t9,"
+                        " stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dg"
+                        " if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_2",
+                    (
+                        "max(0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
+                        " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part3_looped_2 if estimate.part3_looped_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.t9, stride1.t9) < 16"
+                        " else gcd(16, stride2.t9, stride1.t9), 16, 4) if stride3.t9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.t9, stride1.t9, H) < 16"
+                        " else gcd(16, stride3.t9, stride1.t9, H), 16, 4) if stride2.t9 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.t9, stride2.t9, D) < 16"
+                        " else gcd(16, stride3.t9, stride2.t9, D), 16, 4) if stride1.t9 == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part6_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.readout, stride1.readout) < 16"
+                        " else gcd(16, stride2.readout, stride1.readout), 16, 4) if stride3.readout == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride3.readout, stride1.readout, H) < 16"
+                        " else gcd(16, stride3.readout, stride1.readout, H), 16, 4) if stride2.readout == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride3.readout, stride2.readout, D) < 16"
+                        " else gcd(16, stride3.readout, stride2.readout, D), 16, 4) if stride1.readout == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part7_looped_2",
+                    (
+                        "max(min(estimate.part6_looped_2, tile.t_2 * tile.h_2 * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8_looped_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part7_looped_2))",
+                ),
+                (
+                    "estimate.part9_looped_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_looped_2,"
+                        " tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part7_looped_2,"
+                        " tile.h_2 * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_2",
+                    "cdiv(tile.d_2, estimate.part8_looped_2) * estimate.part9_looped_2 * estimate.part10_looped_2",
+                ),
+                (
+                    "estimate.part12_looped_2",
+                    (
+                        "(1.0 if estimate.part5_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part13_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part11_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.dkey, stride1.dkey) < 16"
+                        " else gcd(16, stride2.dkey, stride1.dkey), 16, 4) if stride3.dkey == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.dkey, stride1.dkey, H) < 16"
+                        " else gcd(16, stride3.dkey, stride1.dkey, H), 16, 4) if stride2.dkey == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.dkey, stride2.dkey, D) < 16"
+                        " else gcd(16, stride3.dkey, stride2.dkey, D), 16, 4) if stride1.dkey == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_2",
+                    (
+                        "(1.0 if estimate.part15_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_2), min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_2), min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part17_looped_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part11_looped_2)"
+                    ),
+                ),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.g, stride1.g) < 16"
+                        " else gcd(16, stride2.g, stride1.g), 16, 4) if stride3.g == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.g, stride1.g, H) < 16"
+                        " else gcd(16, stride3.g, stride1.g, H), 16, 4) if stride2.g == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_looped_2 if gcd(16, stride3.g, stride2.g, D) < 16"
+                        " else gcd(16, stride3.g, stride2.g, D), 16, 4) if stride1.g == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_2) < 16 else gcd(16, stride1.readout_2), 16, 4)"
+                        " if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(1 if gcd(16, stride2.readout_2, H) < 16 else gcd(16, stride2.readout_2, H), 16, 4)"
+                        " if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part21_looped_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + estimate.part12_looped_2 + estimate.part14_looped_2 +"
+                        " estimate.part16_looped_2 + estimate.part18_looped_2 +"
+                        " float(estimate.part11_looped_2 + estimate.part11_looped_2 + estimate.part11_looped_2 +"
+                        " estimate.part11_looped_2) + fitted.nest_registers * float(estimate.part11_looped_2), 0.0 +"
+                        " (1.0 if estimate.part6_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_2) +"
+                        " (1.0 if estimate.part19_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11_looped_2) + estimate.part14_looped_2 + estimate.part12_looped_2 +"
+                        " estimate.part18_looped_2 + estimate.part16_looped_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part11_looped_2)), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
+                        " (1.0 if estimate.part20_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part9_looped_2 * estimate.part10_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part9_looped_2 * estimate.part10_looped_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_looped_2",
+                    "min(min(estimate.part21_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                ("estimate.part23_looped_2", "config.stages_2 if estimate.part7_looped_2 > 1 else 1"),
+                ("estimate.part24_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part25_looped_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
+                ("estimate.part26_looped_2", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part27_looped_2",
+                    "float(estimate.part26_looped_2) / float(cdiv(estimate.part26_looped_2, tile.t_2))",
+                ),
+                (
+                    "estimate.part28_looped_2",
+                    "1.0 * estimate.part24_looped_2 * estimate.part25_looped_2 * estimate.part27_looped_2",
+                ),
+                ("estimate.part29_looped_2", "1.0 * estimate.part25_looped_2 * estimate.part27_looped_2 * 4.0"),
+                (
+                    "estimate.part30_looped_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part22_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part23_looped_2 - 1) *"
+                        " (0.0 + estimate.part28_looped_2 * 4.0 + estimate.part28_looped_2 * float(bytes_of(T)) +"
+                        " estimate.part28_looped_2 * 4.0 + estimate.part28_looped_2 * float(bytes_of(T))), 0.0 *"
+                        " (0.0 + estimate.part28_looped_2 * 4.0 + estimate.part28_looped_2 * 4.0 +"
+                        " estimate.part28_looped_2 * float(bytes_of(T)) + estimate.part28_looped_2 * 4.0 +"
+                        " estimate.part28_looped_2 * float(bytes_of(T)) + estimate.part28_looped_2 * 4.0)), 0.0),"
+                        " float(estimate.part23_looped_2 - 1) * (0.0 + estimate.part29_looped_2)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part31_looped_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                (
+                    "estimate.part32_looped_2",
+                    "min(estimate.part30_looped_2 / float(cdiv(estimate.part31_looped_2, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part33_looped_2",
+                    (
+                        "estimate.part2_looped_2 + 1.0 * float(estimate.part0_looped_2 * 4) *"
+                        " max(1.0 - estimate.part1_looped_2 /"
+                        " max(float(estimate.part0_looped_2 * 4) * estimate.part32_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "float(estimate.part0_looped_2 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part0_looped_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_looped_2 /"
+                        " max(float(estimate.part0_looped_2 * bytes_of(T)) * estimate.part32_looped_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part35_looped_2", "min(H * N, N * H)"),
+                ("estimate.part36_looped_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part37_looped_2", "cdiv(D, tile.d_2) * estimate.part36_looped_2 * cdiv(D, tile.d_2)"),
+                (
+                    "estimate.part38_looped_2",
+                    (
+                        "estimate.part28_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.t9 == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.t9) else 1.0)"
+                        " if stride2.t9 == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.t9) else 1.0)"
+                        " if stride1.t9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part39_looped_2",
+                    (
+                        "estimate.part28_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.q == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part40_looped_2",
+                    (
+                        "estimate.part28_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.dkey == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dkey) else 1.0)"
+                        " if stride2.dkey == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dkey) else 1.0)"
+                        " if stride1.dkey == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_looped_2",
+                    (
+                        "estimate.part28_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.k == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part42_looped_2", "float(cdiv(D, tile.d_2) * estimate.part36_looped_2)"),
+                (
+                    "estimate.part43_looped_2",
+                    (
+                        "(0.0 + float(estimate.part37_looped_2) *"
+                        " (0.0 + estimate.part38_looped_2 + estimate.part39_looped_2 + estimate.part40_looped_2 +"
+                        " estimate.part41_looped_2) + estimate.part42_looped_2 *"
+                        " (0.0 + estimate.part28_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.readout == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.readout) else 1.0)"
+                        " if stride2.readout == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part28_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.g == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.g) else 1.0)"
+                        " if stride2.g == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39_looped_2 +"
+                        " estimate.part38_looped_2 + estimate.part41_looped_2 + estimate.part40_looped_2 +"
+                        " (estimate.part28_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.dg == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dg) else 1.0)"
+                        " if stride2.dg == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part28_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part28_looped_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part27_looped_2"
+                        " if stride3.dk == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part24_looped_2 *"
+                        " (estimate.part25_looped_2 if estimate.part24_looped_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
+                        " float(estimate.part36_looped_2) *"
+                        " (0.0 + estimate.part29_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27_looped_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part25_looped_2 * estimate.part27_looped_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part27_looped_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part25_looped_2 *"
+                        " (estimate.part27_looped_2 if estimate.part25_looped_2 >= float(stride2.dbeta) else 1.0)"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part21_looped_2 - estimate.part22_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part37_looped_2, cdiv(D, tile.d_2) * estimate.part36_looped_2,"
+                        " cdiv(D, tile.d_2), estimate.part36_looped_2, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part44_looped_2",
+                    "float(cdiv(estimate.part31_looped_2, gpu.sms)) * estimate.part43_looped_2 / rate.clock",
+                ),
+                ("estimate.part45_looped_2", "cdiv(tile.d_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part46_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_looped_2)",
+                ),
+                (
+                    "estimate.part47_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part5_looped_2)) +"
+                        " (0.0 if min(estimate.part5_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part48_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part13_looped_2)) +"
+                        " (0.0 if min(estimate.part13_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part49_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part15_looped_2)) +"
+                        " (0.0 if min(estimate.part15_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part50_looped_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part17_looped_2)) +"
+                        " (0.0 if min(estimate.part17_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part51_looped_2", "gcd(16, stride2.dg if want_dg else 0, stride1.dg if want_dg else 0)"),
+                ("estimate.part52_looped_2", "gcd(16, stride3.dg if want_dg else 0, stride1.dg if want_dg else 0, H)"),
+                ("estimate.part53_looped_2", "gcd(16, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, D)"),
+                (
+                    "estimate.part54_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if estimate.part51_looped_2 < 16"
+                        " else estimate.part51_looped_2, 16, 4) if stride3.dg == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_looped_2 if estimate.part52_looped_2 < 16"
+                        " else estimate.part52_looped_2, 16, 4) if stride2.dg == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_looped_2 if estimate.part53_looped_2 < 16"
+                        " else estimate.part53_looped_2, 16, 4) if stride1.dg == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part55_looped_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part56_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part57_looped_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part58_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if estimate.part55_looped_2 < 16"
+                        " else estimate.part55_looped_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_looped_2 if estimate.part56_looped_2 < 16"
+                        " else estimate.part56_looped_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_looped_2 if estimate.part57_looped_2 < 16"
+                        " else estimate.part57_looped_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part59_looped_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part60_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part61_looped_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part62_looped_2",
+                    (
+                        "max(min(min(estimate.part4_looped_2 if estimate.part59_looped_2 < 16"
+                        " else estimate.part59_looped_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part4_looped_2 if estimate.part60_looped_2 < 16"
+                        " else estimate.part60_looped_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part4_looped_2 if estimate.part61_looped_2 < 16"
+                        " else estimate.part61_looped_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part63_looped_2",
+                    (
+                        "float(estimate.part9_looped_2 * estimate.part10_looped_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_2, estimate.part7_looped_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part8_looped_2 >"
+                        " min(gpu.warp_size, cdiv(tile.d_2, estimate.part7_looped_2)) else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part64_looped_2", "cdiv(tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part65_looped_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part9_looped_2 * estimate.part10_looped_2)"
+                    ),
+                ),
+                ("estimate.part66_looped_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part67_looped_2", "gcd(16, stride2.dbeta if want_dbeta else 0, H)"),
+                (
+                    "estimate.part68_looped_2",
+                    (
+                        "max(min(min(1 if estimate.part66_looped_2 < 16"
+                        " else estimate.part66_looped_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1"
+                        " else 1, tile.t_2), min(min(1 if estimate.part67_looped_2 < 16"
+                        " else estimate.part67_looped_2, 16, 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        " else 1, tile.h_2))"
+                    ),
+                ),
+                (
+                    "estimate.part69_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part37_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part11_looped_2 * 16) +"
+                        " (0.0 + estimate.part47_looped_2 + estimate.part48_looped_2 + estimate.part49_looped_2 +"
+                        " estimate.part50_looped_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23_looped_2 > 1"
+                        " else 0.0))) + estimate.part42_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part11_looped_2 *"
+                        " ((10 if want_dg else 0) + 9 + (4 if want_dq else 0) + (3 if want_dq and normalise else 0) +"
+                        " (4 if want_dk else 0) + (3 if want_dk and normalise else 0)) + estimate.part9_looped_2 *"
+                        " estimate.part10_looped_2 * ((11 if want_dq and normalise else 0) + 5 +"
+                        " (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part6_looped_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part19_looped_2))"
+                        " + (0.0 if min(estimate.part19_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0 + estimate.part48_looped_2 + estimate.part47_looped_2"
+                        " + estimate.part50_looped_2 + estimate.part49_looped_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part54_looped_2)) +"
+                        " (0.0 if min(estimate.part54_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part58_looped_2)) +"
+                        " (0.0 if min(estimate.part58_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part11_looped_2, estimate.part62_looped_2)) +"
+                        " (0.0 if min(estimate.part62_looped_2, estimate.part45_looped_2) == estimate.part7_looped_2"
+                        " else estimate.part46_looped_2)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part63_looped_2 + estimate.part63_looped_2 + estimate.part63_looped_2 +"
+                        " estimate.part63_looped_2) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " estimate.part27_split_flat_2)"
+                        " float(estimate.part36_looped_2) *"
+                        " (fitted.nest_issue * float(estimate.part9_looped_2 * estimate.part10_looped_2 * 2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part9_looped_2 * estimate.part10_looped_2,"
+                        " estimate.part20_looped_2)) + (0.0"
+                        " if min(estimate.part20_looped_2, estimate.part64_looped_2) == 0"
+                        " else estimate.part65_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part9_looped_2 * estimate.part10_looped_2,"
+                        " estimate.part68_looped_2)) + (0.0"
+                        " if min(estimate.part68_looped_2, estimate.part64_looped_2) == 0"
+                        " else estimate.part65_looped_2)) / 1.0 if want_dbeta else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part94_split_flat_2",
+                    "estimate.part70_looped_2",
                     (
-                        "float(cdiv(estimate.part61_split_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part93_split_flat_2 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part31_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part69_looped_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part95_split_flat_2",
+                    "estimate.part71_looped_2",
                     (
-                        "max(float(cdiv(estimate.part61_split_flat_2, gpu.sms)) / estimate.part60_split_flat_2,"
-                        " max(estimate.part30_split_flat_2, 1.0))"
+                        "max(float(cdiv(estimate.part31_looped_2, gpu.sms)) / estimate.part30_looped_2,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
                     ),
                 ),
                 (
-                    "estimate.part96_split_flat_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part55_split_flat_2 - 1)))",
+                    "estimate.part72_looped_2",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23_looped_2 - 1)))",
                 ),
+                ("estimate.part73_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part97_split_flat_2",
+                    "estimate.part74_looped_2",
                     (
-                        "0.0 + float(estimate.part4_split_flat_2) * estimate.part96_split_flat_2 +"
-                        " float(estimate.part65_split_flat_2) * estimate.part96_split_flat_2 +"
-                        " estimate.part70_split_flat_2 * (2.0 / estimate.part32_split_flat_2) +"
-                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part32_split_flat_2) + 1.0 *"
-                        " (0.0 / estimate.part32_split_flat_2)"
+                        "0.0 + float(estimate.part37_looped_2) * estimate.part72_looped_2 + estimate.part42_looped_2 *"
+                        " (2.0 / estimate.part73_looped_2) + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 / estimate.part73_looped_2) + float(estimate.part36_looped_2) *"
+                        " estimate.part72_looped_2 + 1.0 * (0.0 / estimate.part73_looped_2)"
                     ),
                 ),
-                (
-                    "estimate.part98_split_flat_2",
-                    "float(estimate.part61_split_flat_2) * fitted.nest_dispatch / rate.clock",
-                ),
+                ("estimate.part75_looped_2", "float(estimate.part31_looped_2) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -9116,11 +10874,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row_flat' or (stride3.g == stride1.g * H * D or N == 1)"
                     " and (stride2.g == stride1.g * D or H == 1)"
                     " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                    " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                    " and (stride3.k == stride2.k * H or N == 1)"
-                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                    " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                    " and (stride2.dg == stride1.dg * D or H == 1))"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or max(launch.elements_tokens_row_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
@@ -9129,22 +10883,26 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat' or (stride3.g == stride1.g * H * D or N == 1)"
                     " and (stride2.g == stride1.g * D or H == 1)"
                     " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                    " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                    " and (stride3.k == stride2.k * H or N == 1)"
-                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                    " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                    " and (stride2.dg == stride1.dg * D or H == 1))"
                 ),
                 "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
-                (
-                    "config.variant_2 != 'split_flat' or (stride2.g == stride1.g * D or H == 1)"
-                    " and (not want_dg or stride2.dg == stride1.dg * D or H == 1)"
-                ),
-                "config.variant_2 != 'split_flat' or max(launch.elements_split_flat_2, 1) <= 65536",
-                "config.variant_2 != 'split_flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'split_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
+                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'split' or max(launch.elements_split_2, 1) <= 65536",
+                "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'row' or max(launch.elements_row_2, 1) <= 65536",
+                "config.variant_2 != 'row' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'row' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'looped' or max(launch.elements_looped_2, 1) <= 65536",
+                "config.variant_2 != 'looped' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'looped' or gpu.pdl or config.overlap_2 == 'none'",
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
@@ -9157,10 +10915,11 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.variant_2 != 'tokens_row_flat' or tile.t_h_d_2 <= next_power_of_2(N * H * D)",
-                "config.variant_2 != 'tokens_row_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_2 <= next_power_of_2(N)",
                 (
                     "config.variant_2 != 'tokens_row_flat'"
-                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(N * H)) <="
+                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(H) * next_power_of_2(N)) <="
                     " launch.elements_tokens_row_flat_2"
                 ),
                 (
@@ -9171,19 +10930,17 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row_flat'"
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_row_flat' or tile.h_d_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or tile.h_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_h_d_2 <= next_power_of_2(N * H * D)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
+                "config.variant_2 != 'tokens_flat' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'tokens_flat' or tile.t_2 <= next_power_of_2(N)",
                 (
                     "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(D) * next_power_of_2(N * H)) <="
-                    " launch.elements_tokens_flat_2"
+                    " or min(64, next_power_of_2(N * H * D) * next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_tokens_flat_2"
                 ),
                 (
                     "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
@@ -9193,30 +10950,82 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_flat' or tile.h_d_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
-                "config.variant_2 != 'split_flat' or tile.h_d_2 <= next_power_of_2(H * D)",
-                "config.variant_2 != 'split_flat' or tile.t_2 <= next_power_of_2(N)",
-                "config.variant_2 != 'split_flat' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'split_flat' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'tokens_row' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
                 (
-                    "config.variant_2 != 'split_flat' or"
-                    " min(64, next_power_of_2(H * D) * next_power_of_2(N) * next_power_of_2(D) * next_power_of_2(H))"
-                    " <= launch.elements_split_flat_2"
-                ),
-                "config.variant_2 != 'split_flat' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
-                (
-                    "config.variant_2 != 'split_flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_flat_2"
+                    "config.variant_2 != 'tokens_row' or"
+                    " min(64, next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(N)) <="
+                    " launch.elements_tokens_row_2"
                 ),
                 (
-                    "config.variant_2 != 'split_flat' or launch.elements_split_flat_2 <= 128 * config.warps_2 *"
+                    "config.variant_2 != 'tokens_row' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row' or launch.elements_tokens_row_2 <= 128 * config.warps_2 *"
                     " gpu.warp_size"
                 ),
-                "config.variant_2 != 'split_flat' or tile.t_h_d_2 == 1",
-                "config.variant_2 != 'split_flat' or tile.t_h_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_tokens_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
+                ),
+                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'split' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'split' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'split' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_split_2"
+                ),
+                "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'split' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'row' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'row' or min(64, next_power_of_2(H) * next_power_of_2(N)) <="
+                    " launch.elements_row_2"
+                ),
+                "config.variant_2 != 'row' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'row' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_row_2"
+                ),
+                "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'row' or tile.t_h_d_2 == 1",
+                "config.variant_2 != 'row' or tile.d_2 == 1",
+                "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
+                "config.variant_2 != 'looped' or tile.t_2 <= next_power_of_2(N)",
+                (
+                    "config.variant_2 != 'looped' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
+                (
+                    "config.variant_2 != 'looped' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
+                ),
+                "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.t_h_d_2 == 1",
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
@@ -9370,289 +11179,56 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kimi_delta_attention_backward_dg_tokens_row_flat_2",
                     programs=(
-                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_row_flat'"
+                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_row_flat'"
                         " and (want_dbeta or want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("q", "k", "cu", "dq", "dk", "dbeta", "t9", "readout_2", "dkey"),
+                    tensors=("q", "k", "cu", "dq", "dk", "dbeta", "readout_2", "t9", "dkey"),
                     scalars=("scale",),
                     values=(
+                        "tiles(H, tile.h_2)",
+                        "H",
                         "D",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        "tile.t_h_2",
-                        "H",
+                        "tile.t_2",
+                        "tile.h_2",
                         "next_power_of_2(D)",
                         (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
-                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                            "0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
-                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
-                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) *"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                             " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 and"
-                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)), D)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
                         ),
                         (
                             "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) *"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                             " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 and"
-                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) -"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
                             " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 and"
-                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D))"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         (
                             "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
-                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
-                            " and (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D)) *"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
                             " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
-                            " if next_power_of_2(D) >= 128 and"
-                            " (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) - 1 == 0 else next_power_of_2(D))"
-                        ),
-                        (
-                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
                         ),
                         "config.overlap_2",
                         "cdiv(next_power_of_2(D), 16)",
-                        (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and next_power_of_2(D) >= 512"
-                            " and D + 16 // min(4, bytes_of(T)) - 1 <= next_power_of_2(D)"
-                            " and gcd(16, D, stride2.t9) == 1 and next_power_of_2(D) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.t9 == 1 and aligned.t9 > 0"
-                            " and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0 and stride2.q >= 0"
-                            " and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and stride1.dkey == 1 and aligned.dkey > 0 and stride2.dkey >= 0"
-                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
-                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) and"
-                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
-                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
-                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
-                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
-                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
-                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
-                        ),
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "normalise",
                         "want_dbeta",
@@ -9707,7 +11283,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kimi_delta_attention_backward_dg_tokens_flat",
                     programs=(
-                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_flat'"
+                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_flat'"
                         " and (want_dbeta or want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
@@ -9715,114 +11291,175 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "cu", "dq", "dk", "dbeta", "readout_2", "t9", "dkey"),
                     scalars=("scale",),
                     values=(
+                        "tiles(H, tile.h_2)",
+                        "H",
                         "D",
                         "N",
                         "B",
                         "dtype(call.int)",
-                        "tile.t_h_2",
-                        "H",
+                        "tile.t_2",
+                        "tile.h_2",
                         "config.overlap_2",
                         (
-                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
                             " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
-                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
-                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
                         ),
                         "cdiv(tile.d_2, 16)",
                         "tile.d_2",
                         (
-                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
+                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
+                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
+                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1"
                         ),
                         "config.stages_2",
                         "divides(tile.d_2, D)",
                         (
-                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
-                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
+                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
+                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
+                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1)"
-                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
-                            " if (16 // min(4, bytes_of(T)) if gcd(16, D, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
                             " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
-                            " and aligned.t9 > 0 and stride2.t9 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
                             " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
-                            " and stride2.dkey >= 0 and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
-                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride2.k >= 0"
-                            " and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 % (16 // min(4, bytes_of(T)))"
-                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
                             " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) and"
                             " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
                             " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
                             " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
                             " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
                             " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k,"
-                            " stride2.dq if want_dq else 0, stride2.dk if want_dk else 0)"
-                            " if gcd(16, D, stride2.t9, stride2.q, stride2.dkey, stride2.k, stride2.dq if want_dq"
-                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
                         ),
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                         "normalise",
@@ -9835,10 +11472,502 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "kimi_delta_attention_backward_dg_split_flat",
+                    "kimi_delta_attention_backward_dg_tokens_row",
                     programs=(
-                        "tiles(B + 1, 1) * tiles(H * D, tile.h_d_2) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'split_flat' and want_dg else 0"
+                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) *"
+                        " tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                        " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                        " and stride2.g % 4 == stride2.readout % 4"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride3.dg if want_dg else 0) >= 0"
+                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
+                        " if config.variant_2 == 'tokens_row' and want_dg else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("g", "cu", "dg", "readout"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
+                        ),
+                        "tiles(H, tile.h_2)",
+                        "H",
+                        "D",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "tile.h_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                            " and D > 0 and D % 2 == 1 else"
+                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
+                        ),
+                        "tile.d_2",
+                        "cdiv(tile.d_2, 16)",
+                        (
+                            "(4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
+                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1)"
+                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 1"
+                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                            " and D > 0 and D % 2 == 1 else"
+                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_2, D)",
+                        (
+                            "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
+                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
+                        ),
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dg",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_tokens_row_flat_2",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_row'"
+                        " and (want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "dbeta", "readout_2", "t9", "dkey"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, tile.h_2)",
+                        "H",
+                        "D",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "tile.h_2",
+                        "next_power_of_2(D)",
+                        (
+                            "0 if stride1.t9 == 1 and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "config.overlap_2",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "normalise",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) *"
+                        " tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                        " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                        " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                        " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                        " and stride2.g % 4 == stride2.readout % 4"
+                        " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                        " and (stride3.dg if want_dg else 0) >= 0"
+                        " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                        " and (stride2.dg if want_dg else 0) >= 0"
+                        " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
+                        " if config.variant_2 == 'tokens' and want_dg else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("g", "cu", "dg", "readout"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(D + ((4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) - 1), tile.d_2)"
+                        ),
+                        "tiles(H, tile.h_2)",
+                        "H",
+                        "D",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "tile.h_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "1 if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                            " and D > 0 and D % 2 == 1 else"
+                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
+                        ),
+                        "tile.d_2",
+                        "cdiv(tile.d_2, 16)",
+                        (
+                            "(4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
+                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1)"
+                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 1"
+                            " if (4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512"
+                            " and D > 0 and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1) > 1 else 0"
+                            " if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
+                            " and D > 0 and D % 2 == 1 else"
+                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_2, D)",
+                        (
+                            "4 if gcd(16, D, stride3.readout, stride2.readout) < 4 and tile.d_2 >= 512 and D > 0"
+                            " and stride1.readout == 1 and aligned.readout > 0 and stride3.readout >= 0"
+                            " and stride2.readout >= 0 and stride1.g == 1 and aligned.g > 0 and stride3.g >= 0"
+                            " and stride3.g % 4 == stride3.readout % 4 and stride2.g >= 0"
+                            " and stride2.g % 4 == stride2.readout % 4"
+                            " and (not want_dg or stride1.dg == 1 and aligned.dg > 0"
+                            " and (stride3.dg if want_dg else 0) >= 0"
+                            " and (stride3.dg if want_dg else 0) % 4 == stride3.readout % 4"
+                            " and (stride2.dg if want_dg else 0) >= 0"
+                            " and (stride2.dg if want_dg else 0) % 4 == stride2.readout % 4) else 1"
+                        ),
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dg",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_tokens_flat",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens'"
+                        " and (want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "dbeta", "readout_2", "t9", "dkey"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, tile.h_2)",
+                        "H",
+                        "D",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_2",
+                        "tile.h_2",
+                        "config.overlap_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
+                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "cdiv(tile.d_2, 16)",
+                        "tile.d_2",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
+                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
+                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
+                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "config.stages_2",
+                        "divides(tile.d_2, D)",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, D, stride3.t9, stride2.t9) < 16 //"
+                            " min(4, bytes_of(T)) and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0"
+                            " and stride1.t9 == 1 and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0"
+                            " and stride1.q == 1 and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, D, stride3.t9, stride2.t9) < 16 // min(4, bytes_of(T))"
+                            " and tile.d_2 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9 == 1"
+                            " and aligned.t9 > 0 and stride3.t9 >= 0 and stride2.t9 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.q >= 0 and stride2.q % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.dkey == 1 and aligned.dkey > 0"
+                            " and stride3.dkey >= 0 and stride3.dkey % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride2.dkey >= 0"
+                            " and stride2.dkey % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                            " and stride3.k % (16 // min(4, bytes_of(T))) == stride3.t9 % (16 // min(4, bytes_of(T)))"
+                            " and stride2.k >= 0 and stride2.k % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride3.t9 %"
+                            " (16 // min(4, bytes_of(T))) and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.t9 %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.t9 == 1"
+                            " and stride1.q == 1 and stride1.dkey == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9, stride2.t9, stride3.q, stride2.q,"
+                            " stride3.dkey, stride2.dkey, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "normalise",
+                        "want_dq",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dk",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_split",
+                    programs=(
+                        "tiles(H, tile.h_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'split' and want_dg else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -9846,37 +11975,43 @@ DESCRIPTION = runtime.Description(
                     scalars=(),
                     values=(
                         "tiles(split.t_2, 1)",
-                        "tiles(H * D, tile.h_d_2)",
+                        "tiles(B + 1, 1)",
+                        "tiles(D, tile.d_2)",
                         "H",
                         "D",
                         "B",
                         "N",
                         "split.t_2",
                         "dtype(call.int)",
-                        "tile.h_d_2",
+                        "tile.h_2",
+                        "tile.d_2",
                         (
                             "0 if stride1.readout == 1 and stride1.g == 1 and (not want_dg or stride1.dg == 1)"
-                            " and H * D > 0 and H * D % 2 == 1"
-                            " else gcd(16, H * D, stride3.readout, stride3.g, stride3.dg if want_dg else 0)"
+                            " and D > 0 and D % 2 == 1 else"
+                            " gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.dg"
+                            " if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
                         ),
-                        "divides(tile.h_d_2, H * D)",
+                        "divides(tile.d_2, D)",
                         "config.overlap_2",
                         "tile.t_2",
                         "config.stages_2",
                         "want_dg",
                         (
-                            "0 if (not want_dg or stride1.dg == 1) and H * D > 0 and H * D % 2 == 1"
-                            " else gcd(16, H * D, stride3.dg if want_dg else 0)"
+                            "0 if (not want_dg or stride1.dg == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0)"
+                            " if gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0) < 16 else 1"
                         ),
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
-                    "kimi_delta_attention_backward_dg_split_flat_2",
+                    "kimi_delta_attention_backward_dg_split_2",
                     programs=(
-                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
-                        " if config.variant_2 == 'split_flat' and (want_dbeta or want_dq or want_dk) else 0"
+                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'split'"
+                        " and (want_dbeta or want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
@@ -9925,23 +12060,152 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                     ),
                 ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_row",
+                    programs=(
+                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
+                        " and (want_dg or want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout", "readout_2", "t9", "dkey"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_2, 1)",
+                        "tiles(B + 1, 1)",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "split.t_2",
+                        "dtype(call.int)",
+                        "tile.h_2",
+                        "next_power_of_2(D)",
+                        (
+                            "0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
+                            " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g,"
+                            " stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k,"
+                            " stride2.k, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9,"
+                            " stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k,"
+                            " stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dg",
+                        (
+                            "0 if (not want_dg or stride1.dg == 1) and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dg_looped",
+                    programs=(
+                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
+                        " if config.variant_2 == 'looped' and (want_dg or want_dbeta or want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("q", "k", "g", "cu", "dq", "dk", "dg", "dbeta", "readout", "t9", "dkey", "readout_2"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_2, 1)",
+                        "tiles(B + 1, 1)",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "split.t_2",
+                        "dtype(call.int)",
+                        "tile.h_2",
+                        "config.overlap_2",
+                        (
+                            "0 if stride1.readout == 1 and stride1.g == 1 and stride1.t9 == 1 and stride1.q == 1"
+                            " and stride1.dkey == 1 and stride1.k == 1 and (not want_dg or stride1.dg == 1)"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g,"
+                            " stride3.t9, stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k,"
+                            " stride2.k, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.readout, stride2.readout, stride3.g, stride2.g, stride3.t9,"
+                            " stride2.t9, stride3.q, stride2.q, stride3.dkey, stride2.dkey, stride3.k, stride2.k,"
+                            " stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "tile.d_2",
+                        "divides(tile.d_2, D)",
+                        "tile.t_2",
+                        "config.stages_2",
+                        "want_dg",
+                        (
+                            "0 if (not want_dg or stride1.dg == 1) and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dg if want_dg else 0, stride2.dg if want_dg else 0, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "normalise",
+                    ),
+                ),
             ),
         ),
         runtime.Variant(
             name="stepwise",
-            digest="01fd494345d1",
-            applies=(
-                "not (next_power_of_2(D) <= 32768 and"
-                " ((stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
-                " and (not want_dg or (stride3.dg == stride1.dg * H * D or N == 1)"
-                " and (stride2.dg == stride1.dg * D or H == 1)) and (stride3.q == stride2.q * H or N == 1)"
-                " and (stride3.k == stride2.k * H or N == 1)"
-                " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                " and (not want_dq or stride3.dq == stride2.dq * H or N == 1)"
-                " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                " or (stride2.g == stride1.g * D or H == 1)"
-                " and (not want_dg or stride2.dg == stride1.dg * D or H == 1)))"
-            ),
+            digest="d62ff87ddde6",
+            applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
                 runtime.Knob("warps_1", (1, 2, 4, 8, 16), "8", group="_1"),
@@ -9950,351 +12214,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "row", "looped"),
-                    (
-                        "'tokens_row_flat' if (stride3.do == stride2.do * H or N == 1)"
-                        " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
-                        " and (stride3.g == stride2.g * H or N == 1)"
-                        " and (stride2.beta == stride1.beta * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                        " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
-                        " if (stride3.do == stride2.do * H or N == 1) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.v == stride2.v * H or N == 1) and (stride3.g == stride2.g * H or N == 1)"
-                        " and (stride2.beta == stride1.beta * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
-                        " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                        " and not ((stride3.do == stride2.do * H or N == 1)"
-                        " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
-                        " and (stride3.g == stride2.g * H or N == 1)"
-                        " and (stride2.beta == stride1.beta * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
-                        " if not ((stride3.do == stride2.do * H or N == 1)"
-                        " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
-                        " and (stride3.g == stride2.g * H or N == 1)"
-                        " and (stride2.beta == stride1.beta * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                        " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                        " if (stride3.do == stride2.do * H or N == 1) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.v == stride2.v * H or N == 1) and (stride3.g == stride2.g * H or N == 1)"
-                        " and (stride2.beta == stride1.beta * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_flat'"
-                        " if (stride3.do == stride2.do * H or N == 1) and (stride3.q == stride2.q * H or N == 1)"
-                        " and (stride3.v == stride2.v * H or N == 1) and (stride3.g == stride2.g * H or N == 1)"
-                        " and (stride2.beta == stride1.beta * H or N == 1)"
-                        " and (stride3.k == stride2.k * H or N == 1)"
-                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
-                    ),
+                    ("tokens_row", "tokens", "row", "looped"),
+                    "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'",
                     alternatives=(
                         (
-                            "'tokens_row_flat' if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
-                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
-                            " if not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
+                            "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens_row'"
+                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'"
                         ),
-                        (
-                            "'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
-                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
-                            " if not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
-                        ),
-                        (
-                            "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
-                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
-                            " if not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
-                        ),
-                        (
-                            "'tokens' if not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
-                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
-                            " and not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
-                            " if not ((stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
-                            " if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
-                            " and (stride3.q == stride2.q * H or N == 1)"
-                            " and (stride3.v == stride2.v * H or N == 1)"
-                            " and (stride3.g == stride2.g * H or N == 1)"
-                            " and (stride2.beta == stride1.beta * H or N == 1)"
-                            " and (stride3.k == stride2.k * H or N == 1)"
-                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
-                        ),
+                        "'tokens'",
                     ),
                     group="_2",
                 ),
@@ -10302,45 +12229,31 @@ DESCRIPTION = runtime.Description(
                     "tile.e_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else fit(E, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                        " else fit(E, 2 * gpu.tile) if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'row' else fit(E, 2 * gpu.tile)"
+                        "1 if config.variant_2 == 'tokens_row' else fit(E, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row' else fit(E, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            "1 if config.variant_2 == 'tokens_row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(E, 8192 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(E, 16384 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'row'"
+                            "1 if config.variant_2 == 'tokens_row' else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(E, 32768 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
-                            " else 1 if config.variant_2 == 'row'"
+                            "1 if config.variant_2 == 'tokens_row' else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            "1 if config.variant_2 == 'tokens_row'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -10356,24 +12269,19 @@ DESCRIPTION = runtime.Description(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile // tile.e_2)"
-                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                        " else fit(D, 2 * gpu.tile // tile.e_2) if config.variant_2 == 'tokens' else 1"
-                        " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.e_2)"
+                        "1 if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.e_2)"
+                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                        " else fit(D, 2 * gpu.tile // tile.e_2)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            "1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                             " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            "1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                             " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(D, 4 * (2 * gpu.tile // tile.e_2))"
@@ -10382,33 +12290,10 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.t_h_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(N * H, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
-                        " (next_power_of_2(D) * next_power_of_2(E))) if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(N * H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), N * H // (2 * gpu.sms)))"
-                        " if config.variant_2 == 'tokens_flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(N * H, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
-                            " (next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
-                            " (next_power_of_2(D) * next_power_of_2(E))))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(N * H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
-                            " (tile.d_2 * tile.e_2), N * H // (2 * gpu.sms)))"
-                            " if config.variant_2 == 'tokens_flat' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
                     "tile.h_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(H, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                        "fit(H, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                         " (next_power_of_2(D) * next_power_of_2(E))) if config.variant_2 == 'tokens_row'"
                         " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), H * N // (2 * gpu.sms)))"
                         " if config.variant_2 == 'tokens'"
@@ -10417,9 +12302,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(H, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            "fit(H, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                             " (next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
                             " (next_power_of_2(D) * next_power_of_2(E)))) if config.variant_2 == 'tokens_row'"
                             " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
@@ -10436,8 +12319,7 @@ DESCRIPTION = runtime.Description(
                     "tile.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else fit(N, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                        "fit(N, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                         " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)))"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), N * cdiv(H, tile.h_2) //"
@@ -10448,9 +12330,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(N, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            "fit(N, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                             " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
                             " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
                             " if config.variant_2 == 'tokens_row'"
@@ -10470,10 +12350,8 @@ DESCRIPTION = runtime.Description(
                     "stages_2",
                     (1, 2, 3, 4),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat'"
-                        " else (3 if launch.elements_tokens_flat_2 <= 4096 else 1)"
-                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                        " else (3 if launch.elements_tokens_2 <= 4096 else 1) if config.variant_2 == 'tokens' else 1"
+                        "1 if config.variant_2 == 'tokens_row' else (3 if launch.elements_tokens_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens' else 1"
                     ),
                     group="_2",
                 ),
@@ -10481,12 +12359,7 @@ DESCRIPTION = runtime.Description(
                     "cache_2",
                     ("default", "stream", "bypass"),
                     (
-                        "('stream' if 0.0 + float(min(D * N * H, N * H * D) * bytes_of(T)) +"
-                        " float(min(D * N * H, N * H * D) * 4) + float(N * H * bytes_of(U)) <= rate.l2_bytes"
-                        " else 'default') if config.variant_2 == 'tokens_row_flat'"
-                        " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_flat_2 else 'default')"
-                        " if config.variant_2 == 'tokens_flat'"
-                        " else ('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
+                        "('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
                         " float(min(H * D * N, N * H * D) * 4) + float(min(H * N, N * H) * bytes_of(U)) <="
                         " rate.l2_bytes else 'default') if config.variant_2 == 'tokens_row'"
                         " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_2 else 'default')"
@@ -10498,17 +12371,14 @@ DESCRIPTION = runtime.Description(
                     "split.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) *"
                         " gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)) if config.variant_2 == 'row'"
                         " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else 1 if config.variant_2 == 'tokens'"
+                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
                             " ((1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
                             " max(cdiv(H, tile.h_2) * (B + 1), 1))) if config.variant_2 == 'row'"
@@ -10521,14 +12391,7 @@ DESCRIPTION = runtime.Description(
                     "warps_2",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else (fit(32, launch.elements_tokens_flat_2 // 1024)"
-                        " if gpu.tile < launch.elements_tokens_flat_2"
-                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
-                        " min(launch.elements_tokens_flat_2 // 128, 4)))) if config.variant_2 == 'tokens_flat'"
-                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        "fit(16, max(launch.elements_tokens_row_2 // 512,"
                         " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                         " else (fit(32, launch.elements_tokens_2 // 1024) if gpu.tile < launch.elements_tokens_2"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4))))"
@@ -10541,12 +12404,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
-                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(32, launch.elements_tokens_flat_2 // 1024)"
-                            " if config.variant_2 == 'tokens_flat'"
-                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            "fit(16, max(launch.elements_tokens_row_2 // 512,"
                             " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                             " else fit(32, launch.elements_tokens_2 // 1024) if config.variant_2 == 'tokens'"
                             " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
@@ -10559,25 +12417,9 @@ DESCRIPTION = runtime.Description(
                     "overlap_2",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "(('late' if cdiv(N * H, tile.t_h_2) * tile.t_h_2 * next_power_of_2(D) *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        "(('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * next_power_of_2(D)"
+                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(N * H, tile.t_h_2) * tile.t_h_2 * next_power_of_2(D) *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_row_flat'"
-                        " else (('late' if (cdiv(N * H, tile.t_h_2) * tile.t_h_2 * tile.d_2 * tile.e_2 > 16384 *"
-                        " gpu.sms or max(cdiv(D, tile.d_2), cdiv(E, tile.e_2)) > 2)"
-                        " and cdiv(N * H, tile.t_h_2) * tile.t_h_2 * tile.d_2 * tile.e_2 <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
-                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 *"
-                        " next_power_of_2(D) * cdiv(max(E, 1),"
-                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
@@ -10654,60 +12496,6 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part17) / 4096.0) * fitted.scan_loop_latency"
                 " + 0.0 / rate.mma + estimate.part19 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_row_flat_2 +"
-                " estimate.part3_tokens_row_flat_2 + estimate.part4_tokens_row_flat_2 +"
-                " float(estimate.part5_tokens_row_flat_2 * bytes_of(T)) + estimate.part4_tokens_row_flat_2 +"
-                " estimate.part7_tokens_row_flat_2 + estimate.part7_tokens_row_flat_2 +"
-                " float(estimate.part5_tokens_row_flat_2 * 4) + estimate.part3_tokens_row_flat_2 +"
-                " estimate.part8_tokens_row_flat_2 + float(estimate.part5_tokens_row_flat_2 * bytes_of(T)) +"
-                " (0.0 + (float(estimate.part5_tokens_row_flat_2 * bytes_of(T)) if want_dk else 0.0) +"
-                " (float(estimate.part5_tokens_row_flat_2 * 4) if want_dg else 0.0) +"
-                " (estimate.part8_tokens_row_flat_2 if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part49_tokens_row_flat_2, estimate.part68_tokens_row_flat_2,"
-                " (estimate.part69_tokens_row_flat_2 *"
-                " (estimate.part70_tokens_row_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part22_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part24_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part24_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part22_tokens_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part22_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part67_tokens_row_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part48_tokens_row_flat_2) +"
-                " max(estimate.part69_tokens_row_flat_2 * estimate.part70_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part71_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part49_tokens_row_flat_2 + estimate.part68_tokens_row_flat_2 +"
-                " estimate.part71_tokens_row_flat_2) if want_dk or want_dg or want_dbeta else 0.0)"
-                " if config.variant_2 == 'tokens_row_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part54_tokens_flat_2 + estimate.part54_tokens_flat_2 +"
-                " estimate.part56_tokens_flat_2 + (estimate.part57_tokens_flat_2 + 2.0 * estimate.part57_tokens_flat_2"
-                " * estimate.part58_tokens_flat_2) + estimate.part56_tokens_flat_2 + estimate.part60_tokens_flat_2 +"
-                " (estimate.part57_tokens_flat_2 + 1.0 * estimate.part57_tokens_flat_2 *"
-                " estimate.part58_tokens_flat_2) + estimate.part60_tokens_flat_2 +"
-                " (float(estimate.part0_tokens_flat_2 * 4) + 1.0 * float(estimate.part0_tokens_flat_2 * 4) *"
-                " max(1.0 - estimate.part1_tokens_flat_2 /"
-                " max(float(estimate.part0_tokens_flat_2 * 4) * estimate.part53_tokens_flat_2, 1.0), 0.0)) +"
-                " estimate.part61_tokens_flat_2 + estimate.part62_tokens_flat_2 +"
-                " (0.0 + (float(estimate.part0_tokens_flat_2 * bytes_of(T)) if want_dk else 0.0) +"
-                " (float(estimate.part0_tokens_flat_2 * 4) if want_dg else 0.0) +"
-                " (estimate.part62_tokens_flat_2 if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part72_tokens_flat_2, estimate.part100_tokens_flat_2,"
-                " (estimate.part101_tokens_flat_2 *"
-                " (estimate.part105_tokens_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(D, tile.d_2)) * estimate.part106_tokens_flat_2 + 0.0 + float(cdiv(D, tile.d_2)) *"
-                " (estimate.part106_tokens_flat_2 + log2(float(estimate.part20_tokens_flat_2)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part12_tokens_flat_2)) * 1.0 + log2(float(estimate.part12_tokens_flat_2))"
-                " * 1.0 + log2(float(estimate.part20_tokens_flat_2)) * 1.0 +"
-                " log2(float(estimate.part12_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part99_tokens_flat_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part71_tokens_flat_2) + max(estimate.part101_tokens_flat_2 * estimate.part105_tokens_flat_2"
-                " - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part107_tokens_flat_2) +"
-                " fitted.nest_not_overlapped * (estimate.part72_tokens_flat_2 + estimate.part100_tokens_flat_2 +"
-                " estimate.part107_tokens_flat_2) if want_dk or want_dg or want_dbeta else 0.0)"
-                " if config.variant_2 == 'tokens_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_row_2 + estimate.part3_tokens_row_2 +"
                 " float(estimate.part4_tokens_row_2 * bytes_of(T)) + float(estimate.part5_tokens_row_2 * bytes_of(T))"
                 " + float(estimate.part4_tokens_row_2 * bytes_of(T)) + estimate.part6_tokens_row_2 +"
@@ -10868,9 +12656,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * E * D"),
                 ("estimate.part2", "4 * min(estimate.part1, B * H * D * E)"),
@@ -10903,1277 +12691,6 @@ DESCRIPTION = runtime.Description(
                         " max(estimate.part18 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("launch.elements_tokens_row_flat_2", "tile.t_h_2 * next_power_of_2(D) * next_power_of_2(E)"),
-                ("estimate.part0_tokens_row_flat_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_row_flat_2", "float(min(D * N * H * E, N * H * D * E) * 4)"),
-                (
-                    "estimate.part2_tokens_row_flat_2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part3_tokens_row_flat_2",
-                    (
-                        "estimate.part1_tokens_row_flat_2 *"
-                        " max(1.0 - estimate.part2_tokens_row_flat_2 / max(estimate.part1_tokens_row_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part4_tokens_row_flat_2", "float(N * H * E * bytes_of(T))"),
-                ("estimate.part5_tokens_row_flat_2", "min(D * N * H, N * H * D)"),
-                ("estimate.part6_tokens_row_flat_2", "float(N * H * E * 4)"),
-                (
-                    "estimate.part7_tokens_row_flat_2",
-                    (
-                        "estimate.part6_tokens_row_flat_2 *"
-                        " max(1.0 - estimate.part2_tokens_row_flat_2 / max(estimate.part6_tokens_row_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part8_tokens_row_flat_2", "float(N * H * bytes_of(U))"),
-                ("estimate.part9_tokens_row_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
-                ("estimate.part10_tokens_row_flat_2", "1.0 * float(max(E, 1))"),
-                ("estimate.part11_tokens_row_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
-                (
-                    "estimate.part12_tokens_row_flat_2",
-                    "estimate.part10_tokens_row_flat_2 * float(max(D, 1)) * estimate.part11_tokens_row_flat_2 * 4.0",
-                ),
-                (
-                    "estimate.part13_tokens_row_flat_2",
-                    "estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * float(bytes_of(T))",
-                ),
-                ("estimate.part14_tokens_row_flat_2", "1.0 * float(max(D, 1)) * estimate.part11_tokens_row_flat_2"),
-                ("estimate.part15_tokens_row_flat_2", "1.0 * estimate.part11_tokens_row_flat_2 * float(bytes_of(U))"),
-                ("estimate.part16_tokens_row_flat_2", "gcd(16, stride2.ds_steps, stride1.ds_steps, N * H)"),
-                (
-                    "estimate.part17_tokens_row_flat_2",
-                    (
-                        "gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
-                        " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
-                    ),
-                ),
-                (
-                    "estimate.part18_tokens_row_flat_2",
-                    (
-                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part17_tokens_row_flat_2"
-                        " if estimate.part17_tokens_row_flat_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part19_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part16_tokens_row_flat_2 < 16"
-                        " else estimate.part16_tokens_row_flat_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride3.ds_steps, stride1.ds_steps, D) < 16"
-                        " else gcd(16, stride3.ds_steps, stride1.ds_steps, D), 16, 4) if stride2.ds_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, E) < 16"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, E), 16, 4) if stride1.ds_steps == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part20_tokens_row_flat_2",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part21_tokens_row_flat_2",
-                    (
-                        "max(min(estimate.part19_tokens_row_flat_2, tile.t_h_2 * next_power_of_2(D) *"
-                        " next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part22_tokens_row_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part21_tokens_row_flat_2))",
-                ),
-                (
-                    "estimate.part23_tokens_row_flat_2",
-                    (
-                        "cdiv(cdiv(max(E, 1), estimate.part20_tokens_row_flat_2) * estimate.part20_tokens_row_flat_2,"
-                        " estimate.part22_tokens_row_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part24_tokens_row_flat_2",
-                    (
-                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part21_tokens_row_flat_2, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_row_flat_2",
-                    (
-                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part21_tokens_row_flat_2, next_power_of_2(D)"
-                        " * next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part26_tokens_row_flat_2",
-                    (
-                        "estimate.part23_tokens_row_flat_2 *"
-                        " cdiv(next_power_of_2(D), estimate.part24_tokens_row_flat_2) *"
-                        " estimate.part25_tokens_row_flat_2"
-                    ),
-                ),
-                ("estimate.part27_tokens_row_flat_2", "gcd(16, stride1.do, N * H)"),
-                (
-                    "estimate.part28_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part27_tokens_row_flat_2 < 16"
-                        " else estimate.part27_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.do == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part29_tokens_row_flat_2", "gcd(16, stride1.q, N * H)"),
-                (
-                    "estimate.part30_tokens_row_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part29_tokens_row_flat_2 < 16"
-                        " else estimate.part29_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.q, D) < 16"
-                        " else gcd(16, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part31_tokens_row_flat_2",
-                    "cdiv(next_power_of_2(D), estimate.part24_tokens_row_flat_2) * estimate.part25_tokens_row_flat_2",
-                ),
-                ("estimate.part32_tokens_row_flat_2", "gcd(16, stride1.v, N * H)"),
-                (
-                    "estimate.part33_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part32_tokens_row_flat_2 < 16"
-                        " else estimate.part32_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride2.v, E) < 16 else gcd(16, stride2.v, E), 16, 16 // bytes_of(T))"
-                        " if stride1.v == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part34_tokens_row_flat_2", "gcd(16, stride1.readout_5, N * H)"),
-                (
-                    "estimate.part35_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part34_tokens_row_flat_2 < 16"
-                        " else estimate.part34_tokens_row_flat_2, 16, 4) if stride2.readout_5 == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride2.readout_5, E) < 16 else gcd(16, stride2.readout_5, E), 16, 4)"
-                        " if stride1.readout_5 == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part36_tokens_row_flat_2", "gcd(16, stride1.dchange_2, N * H)"),
-                (
-                    "estimate.part37_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part36_tokens_row_flat_2 < 16"
-                        " else estimate.part36_tokens_row_flat_2, 16, 4) if stride2.dchange_2 == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride2.dchange_2, E) < 16 else gcd(16, stride2.dchange_2, E), 16, 4)"
-                        " if stride1.dchange_2 == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                ("estimate.part38_tokens_row_flat_2", "gcd(16, stride1.g, N * H)"),
-                (
-                    "estimate.part39_tokens_row_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part38_tokens_row_flat_2 < 16"
-                        " else estimate.part38_tokens_row_flat_2, 16, 4) if stride2.g == 1 else 1, tile.t_h_2),"
-                        " min(min(1 if gcd(16, stride2.g, D) < 16 else gcd(16, stride2.g, D), 16, 4)"
-                        " if stride1.g == 1 else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                ("estimate.part40_tokens_row_flat_2", "gcd(16, stride2.s_steps, stride1.s_steps, N * H)"),
-                (
-                    "estimate.part41_tokens_row_flat_2",
-                    (
-                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part40_tokens_row_flat_2 < 16"
-                        " else estimate.part40_tokens_row_flat_2, 16, 4) if stride3.s_steps == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride3.s_steps, stride1.s_steps, D) < 16"
-                        " else gcd(16, stride3.s_steps, stride1.s_steps, D), 16, 4) if stride2.s_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part18_tokens_row_flat_2"
-                        " if gcd(16, stride3.s_steps, stride2.s_steps, E) < 16"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, E), 16, 4) if stride1.s_steps == 1"
-                        " else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part42_tokens_row_flat_2",
-                    "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16, 16 // bytes_of(U))",
-                ),
-                (
-                    "estimate.part43_tokens_row_flat_2",
-                    "min(estimate.part42_tokens_row_flat_2 if stride1.beta == 1 else 1, tile.t_h_2)",
-                ),
-                ("estimate.part44_tokens_row_flat_2", "gcd(16, stride1.k, N * H)"),
-                (
-                    "estimate.part45_tokens_row_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part44_tokens_row_flat_2 < 16"
-                        " else estimate.part44_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.k, D) < 16"
-                        " else gcd(16, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part46_tokens_row_flat_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part19_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part28_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part30_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part33_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part35_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part37_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part39_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part41_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_tokens_row_flat_2) +"
-                        " (float(bytes_of(U)) / 4.0 if estimate.part43_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part25_tokens_row_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part45_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31_tokens_row_flat_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part26_tokens_row_flat_2,"
-                        " estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2,"
-                        " estimate.part31_tokens_row_flat_2, estimate.part25_tokens_row_flat_2))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part47_tokens_row_flat_2",
-                    (
-                        "min(min(estimate.part46_tokens_row_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part48_tokens_row_flat_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0_tokens_row_flat_2 <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + estimate.part12_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride3.ds_steps) else 1.0)"
-                        " if stride2.ds_steps == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.ds_steps) else 1.0)"
-                        " if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part13_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.readout_5 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_tokens_row_flat_2"
-                        " * estimate.part11_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
-                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_tokens_row_flat_2"
-                        " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11_tokens_row_flat_2 if stride2.g == 1 else 1.0),"
-                        " float(max(D, 1)) * (estimate.part11_tokens_row_flat_2"
-                        " if float(max(D, 1)) >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) * 4.0)) * 1.0"
-                        " / 1.0 + estimate.part12_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride3.s_steps) else 1.0)"
-                        " if stride2.s_steps == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.s_steps) else 1.0)"
-                        " if stride1.s_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part14_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride2.dg == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
-                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part15_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11_tokens_row_flat_2"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part46_tokens_row_flat_2 -"
-                        " estimate.part47_tokens_row_flat_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part49_tokens_row_flat_2",
-                    "float(estimate.part9_tokens_row_flat_2) * estimate.part48_tokens_row_flat_2 / rate.clock",
-                ),
-                (
-                    "estimate.part50_tokens_row_flat_2",
-                    "cdiv(next_power_of_2(E) * tile.t_h_2, config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part51_tokens_row_flat_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part52_tokens_row_flat_2",
-                    "cdiv(next_power_of_2(D) * tile.t_h_2, config.warps_2 * gpu.warp_size)",
-                ),
-                (
-                    "estimate.part53_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_tokens_row_flat_2)",
-                ),
-                (
-                    "estimate.part54_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_tokens_row_flat_2)",
-                ),
-                ("estimate.part55_tokens_row_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
-                ("estimate.part56_tokens_row_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part57_tokens_row_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part55_tokens_row_flat_2 < 16"
-                        " else estimate.part55_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.t_h_2), min(min(1 if estimate.part56_tokens_row_flat_2 < 16"
-                        " else estimate.part56_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                ("estimate.part58_tokens_row_flat_2", "gcd(16, stride1.dg if want_dg else 0, N * H)"),
-                ("estimate.part59_tokens_row_flat_2", "gcd(16, stride2.dg if want_dg else 0, D)"),
-                (
-                    "estimate.part60_tokens_row_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part58_tokens_row_flat_2 < 16"
-                        " else estimate.part58_tokens_row_flat_2, 16, 4) if stride2.dg == 1 else 1, tile.t_h_2),"
-                        " min(min(1 if estimate.part59_tokens_row_flat_2 < 16"
-                        " else estimate.part59_tokens_row_flat_2, 16, 4) if stride1.dg == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
-                    "estimate.part61_tokens_row_flat_2",
-                    "min(estimate.part42_tokens_row_flat_2 if stride1.dbeta == 1 else 1, tile.t_h_2)",
-                ),
-                (
-                    "estimate.part62_tokens_row_flat_2",
-                    (
-                        "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part21_tokens_row_flat_2,"
-                        " next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part63_tokens_row_flat_2",
-                    (
-                        "float(estimate.part25_tokens_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part24_tokens_row_flat_2 >"
-                        " estimate.part62_tokens_row_flat_2 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64_tokens_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part21_tokens_row_flat_2))",
-                ),
-                (
-                    "estimate.part65_tokens_row_flat_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part64_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part22_tokens_row_flat_2 >"
-                        " estimate.part64_tokens_row_flat_2 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part66_tokens_row_flat_2",
-                    "float(estimate.part31_tokens_row_flat_2) * estimate.part65_tokens_row_flat_2 * 1.0",
-                ),
-                (
-                    "estimate.part67_tokens_row_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part25_tokens_row_flat_2 *"
-                        " (24 + (4 if want_dk and normalise else 0) + (16 if normalise else 0) +"
-                        " (1 if want_dbeta else 0)) + 1 + estimate.part31_tokens_row_flat_2 *"
-                        " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
-                        " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
-                        " (1 if want_dg and normalise else 0)) + estimate.part26_tokens_row_flat_2 *"
-                        " ((6 if want_dk and E > 0 else 0) + 4 + (5 if want_dg else 0)) +"
-                        " estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2 * 10) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part26_tokens_row_flat_2, estimate.part19_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
-                        " estimate.part25_tokens_row_flat_2, estimate.part28_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part28_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
-                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
-                        " estimate.part30_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part30_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
-                        " estimate.part25_tokens_row_flat_2, estimate.part33_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part33_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
-                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
-                        " estimate.part25_tokens_row_flat_2, estimate.part35_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part35_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
-                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
-                        " estimate.part25_tokens_row_flat_2, estimate.part37_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part37_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
-                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
-                        " estimate.part39_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part39_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_tokens_row_flat_2,"
-                        " estimate.part41_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part41_tokens_row_flat_2,"
-                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.t_h_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part21_tokens_row_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26_tokens_row_flat_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25_tokens_row_flat_2,"
-                        " estimate.part43_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part43_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part54_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
-                        " estimate.part45_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part45_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
-                        " estimate.part57_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part57_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 if want_dk else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
-                        " estimate.part60_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part60_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 if want_dg else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part25_tokens_row_flat_2,"
-                        " estimate.part61_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part61_tokens_row_flat_2,"
-                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part54_tokens_row_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part63_tokens_row_flat_2 + estimate.part66_tokens_row_flat_2 +"
-                        " estimate.part63_tokens_row_flat_2 + estimate.part63_tokens_row_flat_2 +"
-                        " estimate.part66_tokens_row_flat_2 + float(estimate.part25_tokens_row_flat_2) *"
-                        " estimate.part65_tokens_row_flat_2 * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part68_tokens_row_flat_2",
-                    (
-                        "float(estimate.part9_tokens_row_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part67_tokens_row_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part69_tokens_row_flat_2",
-                    (
-                        "max(float(estimate.part9_tokens_row_flat_2) /"
-                        " max(min(min(min(rate.registers / estimate.part47_tokens_row_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part12_tokens_row_flat_2 + estimate.part13_tokens_row_flat_2 +"
-                        " estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) + estimate.part13_tokens_row_flat_2 +"
-                        " estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * 4.0 +"
-                        " estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * 4.0 +"
-                        " estimate.part14_tokens_row_flat_2 * 4.0 + estimate.part12_tokens_row_flat_2 +"
-                        " estimate.part15_tokens_row_flat_2 + estimate.part14_tokens_row_flat_2 * float(bytes_of(T))),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part70_tokens_row_flat_2",
-                    "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
-                ),
-                (
-                    "estimate.part71_tokens_row_flat_2",
-                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_tokens_flat_2", "tile.t_h_2 * tile.d_2 * tile.e_2"),
-                ("estimate.part0_tokens_flat_2", "min(D * N * H, N * H * D)"),
-                (
-                    "estimate.part1_tokens_flat_2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part2_tokens_flat_2",
-                    "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16, 16 // bytes_of(U))",
-                ),
-                (
-                    "estimate.part3_tokens_flat_2",
-                    "min(estimate.part2_tokens_flat_2 if stride1.beta == 1 else 1, tile.t_h_2)",
-                ),
-                ("estimate.part4_tokens_flat_2", "gcd(16, stride2.ds_steps, stride1.ds_steps, N * H)"),
-                (
-                    "estimate.part5_tokens_flat_2",
-                    (
-                        "gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
-                        " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
-                    ),
-                ),
-                (
-                    "estimate.part6_tokens_flat_2",
-                    (
-                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part5_tokens_flat_2 if estimate.part5_tokens_flat_2 < 16"
-                        " else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part7_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part4_tokens_flat_2 < 16"
-                        " else estimate.part4_tokens_flat_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part6_tokens_flat_2"
-                        " if gcd(16, stride3.ds_steps, stride1.ds_steps, D) < 16"
-                        " else gcd(16, stride3.ds_steps, stride1.ds_steps, D), 16, 4) if stride2.ds_steps == 1"
-                        " else 1, tile.d_2), min(min(estimate.part6_tokens_flat_2"
-                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, E) < 16"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, E), 16, 4) if stride1.ds_steps == 1"
-                        " else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part8_tokens_flat_2",
-                    (
-                        "max(min(estimate.part7_tokens_flat_2, tile.t_h_2 * tile.d_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part9_tokens_flat_2",
-                    (
-                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
-                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part8_tokens_flat_2, tile.d_2 * tile.e_2)))"
-                    ),
-                ),
-                ("estimate.part10_tokens_flat_2", "gcd(16, stride1.q, N * H)"),
-                (
-                    "estimate.part11_tokens_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part10_tokens_flat_2 < 16"
-                        " else estimate.part10_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
-                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.q, D) < 16"
-                        " else gcd(16, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part12_tokens_flat_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part8_tokens_flat_2, tile.e_2))",
-                ),
-                (
-                    "estimate.part13_tokens_flat_2",
-                    "float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2)",
-                ),
-                (
-                    "estimate.part14_tokens_flat_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part11_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part13_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part15_tokens_flat_2", "gcd(16, stride1.k, N * H)"),
-                (
-                    "estimate.part16_tokens_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part15_tokens_flat_2 < 16"
-                        " else estimate.part15_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
-                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.k, D) < 16"
-                        " else gcd(16, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part17_tokens_flat_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part16_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part13_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part18_tokens_flat_2", "gcd(16, stride1.dchange_2, N * H)"),
-                (
-                    "estimate.part19_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part18_tokens_flat_2 < 16"
-                        " else estimate.part18_tokens_flat_2, 16, 4) if stride2.dchange_2 == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part6_tokens_flat_2 if gcd(16, stride2.dchange_2, E) < 16"
-                        " else gcd(16, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part20_tokens_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part8_tokens_flat_2))",
-                ),
-                (
-                    "estimate.part21_tokens_flat_2",
-                    "float(cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2)",
-                ),
-                (
-                    "estimate.part22_tokens_flat_2",
-                    (
-                        "(1.0 if estimate.part19_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part23_tokens_flat_2", "gcd(16, stride1.v, N * H)"),
-                (
-                    "estimate.part24_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part23_tokens_flat_2 < 16"
-                        " else estimate.part23_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part6_tokens_flat_2 if gcd(16, stride2.v, E) < 16"
-                        " else gcd(16, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part25_tokens_flat_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part24_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part21_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part26_tokens_flat_2", "gcd(16, stride1.readout_5, N * H)"),
-                (
-                    "estimate.part27_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part26_tokens_flat_2 < 16"
-                        " else estimate.part26_tokens_flat_2, 16, 4) if stride2.readout_5 == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part6_tokens_flat_2 if gcd(16, stride2.readout_5, E) < 16"
-                        " else gcd(16, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part28_tokens_flat_2",
-                    (
-                        "(1.0 if estimate.part27_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21_tokens_flat_2"
-                    ),
-                ),
-                (
-                    "estimate.part29_tokens_flat_2",
-                    (
-                        "cdiv(tile.e_2, estimate.part20_tokens_flat_2) * cdiv(tile.d_2, estimate.part12_tokens_flat_2)"
-                        " * estimate.part9_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part30_tokens_flat_2", "gcd(16, stride1.do, N * H)"),
-                (
-                    "estimate.part31_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part30_tokens_flat_2 < 16"
-                        " else estimate.part30_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.do == 1"
-                        " else 1, tile.t_h_2), min(min(estimate.part6_tokens_flat_2"
-                        " if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                ("estimate.part32_tokens_flat_2", "gcd(16, stride2.s_steps, stride1.s_steps, N * H)"),
-                (
-                    "estimate.part33_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part32_tokens_flat_2 < 16"
-                        " else estimate.part32_tokens_flat_2, 16, 4) if stride3.s_steps == 1 else 1, tile.t_h_2),"
-                        " min(min(estimate.part6_tokens_flat_2"
-                        " if gcd(16, stride3.s_steps, stride1.s_steps, D) < 16"
-                        " else gcd(16, stride3.s_steps, stride1.s_steps, D), 16, 4) if stride2.s_steps == 1"
-                        " else 1, tile.d_2), min(min(estimate.part6_tokens_flat_2"
-                        " if gcd(16, stride3.s_steps, stride2.s_steps, E) < 16"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, E), 16, 4) if stride1.s_steps == 1"
-                        " else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part34_tokens_flat_2",
-                    (
-                        "0.0 + (1.0 if estimate.part7_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_tokens_flat_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part31_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part21_tokens_flat_2 +"
-                        " estimate.part25_tokens_flat_2 + estimate.part28_tokens_flat_2 +"
-                        " estimate.part22_tokens_flat_2 +"
-                        " (1.0 if estimate.part33_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part35_tokens_flat_2",
-                    (
-                        "fitted.nest_registers * float(max(estimate.part29_tokens_flat_2,"
-                        " cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2))"
-                    ),
-                ),
-                ("estimate.part36_tokens_flat_2", "gcd(16, stride1.g, N * H)"),
-                (
-                    "estimate.part37_tokens_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part36_tokens_flat_2 < 16"
-                        " else estimate.part36_tokens_flat_2, 16, 4) if stride2.g == 1 else 1, tile.t_h_2),"
-                        " min(min(1 if gcd(16, stride2.g, D) < 16 else gcd(16, stride2.g, D), 16, 4)"
-                        " if stride1.g == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part38_tokens_flat_2",
-                    (
-                        "(1.0 if estimate.part37_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part13_tokens_flat_2"
-                    ),
-                ),
-                (
-                    "estimate.part39_tokens_flat_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (float(bytes_of(U)) / 4.0 if estimate.part3_tokens_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part9_tokens_flat_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part9_tokens_flat_2))) +"
-                        " max(max(max(max(max(0.0 + estimate.part14_tokens_flat_2 + estimate.part17_tokens_flat_2 +"
-                        " float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2 +"
-                        " cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2) +"
-                        " fitted.nest_registers * estimate.part13_tokens_flat_2, 0.0 + estimate.part22_tokens_flat_2 +"
-                        " estimate.part25_tokens_flat_2 + estimate.part28_tokens_flat_2 +"
-                        " estimate.part21_tokens_flat_2 + fitted.nest_registers * estimate.part21_tokens_flat_2),"
-                        " estimate.part34_tokens_flat_2 + float(estimate.part29_tokens_flat_2) +"
-                        " estimate.part35_tokens_flat_2), 0.0 + estimate.part17_tokens_flat_2 +"
-                        " estimate.part14_tokens_flat_2 + estimate.part38_tokens_flat_2 +"
-                        " estimate.part13_tokens_flat_2 + fitted.nest_registers * estimate.part13_tokens_flat_2),"
-                        " estimate.part34_tokens_flat_2 +"
-                        " float(estimate.part29_tokens_flat_2 + estimate.part29_tokens_flat_2) +"
-                        " estimate.part35_tokens_flat_2), 0.0 + estimate.part17_tokens_flat_2 +"
-                        " estimate.part38_tokens_flat_2 + estimate.part14_tokens_flat_2 + 0.0 + fitted.nest_registers"
-                        " * estimate.part13_tokens_flat_2)"
-                    ),
-                ),
-                (
-                    "estimate.part40_tokens_flat_2",
-                    (
-                        "min(min(estimate.part39_tokens_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
-                ),
-                ("estimate.part41_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part42_tokens_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
-                (
-                    "estimate.part43_tokens_flat_2",
-                    "1.0 * estimate.part41_tokens_flat_2 * estimate.part42_tokens_flat_2 * float(bytes_of(T))",
-                ),
-                ("estimate.part44_tokens_flat_2", "config.stages_2 if estimate.part8_tokens_flat_2 > 1 else 1"),
-                ("estimate.part45_tokens_flat_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                (
-                    "estimate.part46_tokens_flat_2",
-                    "1.0 * estimate.part45_tokens_flat_2 * estimate.part42_tokens_flat_2 * 4.0",
-                ),
-                (
-                    "estimate.part47_tokens_flat_2",
-                    "1.0 * estimate.part45_tokens_flat_2 * estimate.part42_tokens_flat_2 * float(bytes_of(T))",
-                ),
-                (
-                    "estimate.part48_tokens_flat_2",
-                    (
-                        "1.0 * estimate.part45_tokens_flat_2 * estimate.part41_tokens_flat_2 *"
-                        " estimate.part42_tokens_flat_2 * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part49_tokens_flat_2",
-                    "1.0 * estimate.part41_tokens_flat_2 * estimate.part42_tokens_flat_2 * 4.0",
-                ),
-                ("estimate.part50_tokens_flat_2", "1.0 * estimate.part42_tokens_flat_2 * float(bytes_of(U))"),
-                (
-                    "estimate.part51_tokens_flat_2",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part40_tokens_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(0.0 * (0.0 + estimate.part43_tokens_flat_2 +"
-                        " estimate.part43_tokens_flat_2), float(estimate.part44_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part46_tokens_flat_2 + estimate.part47_tokens_flat_2 +"
-                        " estimate.part46_tokens_flat_2)), float(estimate.part44_tokens_flat_2 - 1) *"
-                        " (0.0 + estimate.part48_tokens_flat_2 + estimate.part47_tokens_flat_2 +"
-                        " estimate.part47_tokens_flat_2 + estimate.part46_tokens_flat_2 +"
-                        " estimate.part46_tokens_flat_2 + estimate.part48_tokens_flat_2)), 0.0 *"
-                        " (0.0 + estimate.part43_tokens_flat_2 + estimate.part43_tokens_flat_2 +"
-                        " estimate.part49_tokens_flat_2)), 0.0 *"
-                        " (0.0 + estimate.part43_tokens_flat_2 + estimate.part49_tokens_flat_2 +"
-                        " estimate.part43_tokens_flat_2)), 0.0 * (4.0 + estimate.part50_tokens_flat_2)), 1.0)), 32.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part52_tokens_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
-                (
-                    "estimate.part53_tokens_flat_2",
-                    "min(estimate.part51_tokens_flat_2 / float(estimate.part52_tokens_flat_2), 1.0)",
-                ),
-                (
-                    "estimate.part54_tokens_flat_2",
-                    (
-                        "float(estimate.part0_tokens_flat_2 * bytes_of(T)) + 2.0 *"
-                        " float(estimate.part0_tokens_flat_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part1_tokens_flat_2 /"
-                        " max(float(estimate.part0_tokens_flat_2 * bytes_of(T)) * estimate.part53_tokens_flat_2, 1.0),"
-                        " 0.0)"
-                    ),
-                ),
-                ("estimate.part55_tokens_flat_2", "float(N * H * E * 4)"),
-                (
-                    "estimate.part56_tokens_flat_2",
-                    (
-                        "estimate.part55_tokens_flat_2 * max(1.0 - estimate.part1_tokens_flat_2 /"
-                        " max(estimate.part55_tokens_flat_2, 1.0), 0.0) + 2.0 * estimate.part55_tokens_flat_2 *"
-                        " max(1.0 - estimate.part1_tokens_flat_2 /"
-                        " max(estimate.part55_tokens_flat_2 * estimate.part53_tokens_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part57_tokens_flat_2", "float(N * H * E * bytes_of(T))"),
-                (
-                    "estimate.part58_tokens_flat_2",
-                    (
-                        "max(1.0 - estimate.part1_tokens_flat_2 /"
-                        " max(estimate.part57_tokens_flat_2 * estimate.part53_tokens_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part59_tokens_flat_2", "float(min(D * N * H * E, N * H * D * E) * 4)"),
-                (
-                    "estimate.part60_tokens_flat_2",
-                    (
-                        "estimate.part59_tokens_flat_2 * max(1.0 - estimate.part1_tokens_flat_2 /"
-                        " max(estimate.part59_tokens_flat_2, 1.0), 0.0) + 1.0 * estimate.part59_tokens_flat_2 *"
-                        " max(1.0 - estimate.part1_tokens_flat_2 /"
-                        " max(estimate.part59_tokens_flat_2 * estimate.part53_tokens_flat_2, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part61_tokens_flat_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part62_tokens_flat_2", "float(N * H * bytes_of(U))"),
-                (
-                    "estimate.part63_tokens_flat_2",
-                    (
-                        "estimate.part43_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.q == 1 else 1.0),"
-                        " estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.q)"
-                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part64_tokens_flat_2",
-                    (
-                        "estimate.part43_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.k == 1 else 1.0),"
-                        " estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.k)"
-                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part65_tokens_flat_2",
-                    (
-                        "estimate.part46_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.dchange_2 == 1 else 1.0),"
-                        " estimate.part45_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.dchange_2)"
-                        " else 1.0) if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part66_tokens_flat_2",
-                    (
-                        "estimate.part47_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.v == 1 else 1.0),"
-                        " estimate.part45_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.v)"
-                        " else 1.0) if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part67_tokens_flat_2",
-                    (
-                        "estimate.part46_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.readout_5 == 1 else 1.0),"
-                        " estimate.part45_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.readout_5)"
-                        " else 1.0) if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part68_tokens_flat_2", "cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
-                (
-                    "estimate.part69_tokens_flat_2",
-                    (
-                        "float(estimate.part68_tokens_flat_2) *"
-                        " (0.0 + estimate.part48_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride3.ds_steps)"
-                        " else 1.0) if stride2.ds_steps == 1 else 1.0), estimate.part45_tokens_flat_2 *"
-                        " (estimate.part41_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.ds_steps)"
-                        " else 1.0) if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part47_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride2.do == 1 else 1.0), estimate.part45_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.do)"
-                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part66_tokens_flat_2 + estimate.part67_tokens_flat_2 +"
-                        " estimate.part65_tokens_flat_2 + estimate.part48_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride3.s_steps)"
-                        " else 1.0) if stride2.s_steps == 1 else 1.0), estimate.part45_tokens_flat_2 *"
-                        " (estimate.part41_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.s_steps)"
-                        " else 1.0) if stride1.s_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part70_tokens_flat_2",
-                    (
-                        "estimate.part49_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.g == 1 else 1.0),"
-                        " estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.g)"
-                        " else 1.0) if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71_tokens_flat_2",
-                    (
-                        "(0.0 + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 + estimate.part63_tokens_flat_2 + estimate.part64_tokens_flat_2) +"
-                        " float(cdiv(E, tile.e_2)) * (0.0 + estimate.part65_tokens_flat_2 +"
-                        " estimate.part66_tokens_flat_2 + estimate.part67_tokens_flat_2) +"
-                        " estimate.part69_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 + estimate.part64_tokens_flat_2 + estimate.part63_tokens_flat_2 +"
-                        " estimate.part70_tokens_flat_2) + estimate.part69_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 + estimate.part64_tokens_flat_2 + estimate.part70_tokens_flat_2 +"
-                        " estimate.part63_tokens_flat_2 +"
-                        " (estimate.part43_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride2.dk == 1 else 1.0), estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part49_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride2.dg == 1 else 1.0), estimate.part41_tokens_flat_2 *"
-                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.dg)"
-                        " else 1.0) if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 1.0 *"
-                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part61_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
-                        " else 1.0) / 1.0 + estimate.part50_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
-                        " (estimate.part50_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part42_tokens_flat_2"
-                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part39_tokens_flat_2 - estimate.part40_tokens_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(D, tile.d_2), cdiv(E, tile.e_2), estimate.part68_tokens_flat_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part72_tokens_flat_2",
-                    "float(estimate.part52_tokens_flat_2) * estimate.part71_tokens_flat_2 / rate.clock",
-                ),
-                ("estimate.part73_tokens_flat_2", "cdiv(tile.d_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part74_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part11_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part11_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part75_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part16_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part16_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part76_tokens_flat_2",
-                    "cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2 * 7",
-                ),
-                ("estimate.part77_tokens_flat_2", "cdiv(tile.e_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part78_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part19_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part19_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part21_tokens_flat_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part79_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part24_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part24_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part21_tokens_flat_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part80_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part27_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part27_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part21_tokens_flat_2)) / 1.0"
-                    ),
-                ),
-                ("estimate.part81_tokens_flat_2", "(6 if want_dk and E > 0 else 0) + 4"),
-                (
-                    "estimate.part82_tokens_flat_2",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(estimate.part29_tokens_flat_2,"
-                        " estimate.part7_tokens_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part31_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part31_tokens_flat_2, estimate.part77_tokens_flat_2) =="
-                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part21_tokens_flat_2)) / 1.0 + estimate.part79_tokens_flat_2 +"
-                        " estimate.part80_tokens_flat_2 + estimate.part78_tokens_flat_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part29_tokens_flat_2,"
-                        " estimate.part33_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part33_tokens_flat_2,"
-                        " cdiv(tile.e_2 * tile.d_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part29_tokens_flat_2))) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part83_tokens_flat_2",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part44_tokens_flat_2 > 1 else 0.0)",
-                ),
-                ("estimate.part84_tokens_flat_2", "3 if want_dk and normalise else 0"),
-                ("estimate.part85_tokens_flat_2", "1 if want_dk and E > 0 else 0"),
-                (
-                    "estimate.part86_tokens_flat_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part37_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part37_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part87_tokens_flat_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.e_2, estimate.part8_tokens_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part20_tokens_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part8_tokens_flat_2)) else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part88_tokens_flat_2",
-                    "0.0 + estimate.part13_tokens_flat_2 * estimate.part87_tokens_flat_2 * 1.0",
-                ),
-                ("estimate.part89_tokens_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
-                ("estimate.part90_tokens_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part91_tokens_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part89_tokens_flat_2 < 16"
-                        " else estimate.part89_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, tile.t_h_2), min(min(1 if estimate.part90_tokens_flat_2 < 16"
-                        " else estimate.part90_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part92_tokens_flat_2", "gcd(16, stride1.dg if want_dg else 0, N * H)"),
-                ("estimate.part93_tokens_flat_2", "gcd(16, stride2.dg if want_dg else 0, D)"),
-                (
-                    "estimate.part94_tokens_flat_2",
-                    (
-                        "max(min(min(1 if estimate.part92_tokens_flat_2 < 16"
-                        " else estimate.part92_tokens_flat_2, 16, 4) if stride2.dg == 1 else 1, tile.t_h_2),"
-                        " min(min(1 if estimate.part93_tokens_flat_2 < 16 else estimate.part93_tokens_flat_2, 16, 4)"
-                        " if stride1.dg == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part95_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_tokens_flat_2)",
-                ),
-                (
-                    "estimate.part96_tokens_flat_2",
-                    "min(estimate.part2_tokens_flat_2 if stride1.dbeta == 1 else 1, tile.t_h_2)",
-                ),
-                (
-                    "estimate.part97_tokens_flat_2",
-                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part8_tokens_flat_2, tile.e_2))",
-                ),
-                (
-                    "estimate.part98_tokens_flat_2",
-                    (
-                        "float(estimate.part9_tokens_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part97_tokens_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part12_tokens_flat_2 > estimate.part97_tokens_flat_2"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part99_tokens_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2 * 8) +"
-                        " (0.0 + estimate.part74_tokens_flat_2 + estimate.part75_tokens_flat_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e_2)) *"
-                        " (fitted.nest_issue * float(estimate.part76_tokens_flat_2) +"
-                        " (0.0 + estimate.part78_tokens_flat_2 + estimate.part79_tokens_flat_2 +"
-                        " estimate.part80_tokens_flat_2) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0"
-                        " if estimate.part44_tokens_flat_2 > 1 else 0.0))) + float(estimate.part68_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part29_tokens_flat_2 * estimate.part81_tokens_flat_2 +"
-                        " cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2 * 6) +"
-                        " estimate.part82_tokens_flat_2 + 0.0 + estimate.part83_tokens_flat_2) +"
-                        " float(cdiv(D, tile.d_2)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2 *"
-                        " (estimate.part84_tokens_flat_2 + (1 if want_dk else 0) + estimate.part85_tokens_flat_2 + 12"
-                        " + (1 if normalise else 0))) + (0.0 + estimate.part75_tokens_flat_2 +"
-                        " estimate.part74_tokens_flat_2 + estimate.part86_tokens_flat_2) +"
-                        " estimate.part88_tokens_flat_2 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part68_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part29_tokens_flat_2 *"
-                        " (estimate.part81_tokens_flat_2 + (5 if want_dg else 0)) + estimate.part76_tokens_flat_2) +"
-                        " estimate.part82_tokens_flat_2 + 0.0 + estimate.part83_tokens_flat_2) +"
-                        " float(cdiv(D, tile.d_2)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2 *"
-                        " ((5 if want_dk else 0) + estimate.part84_tokens_flat_2 + 13 + estimate.part85_tokens_flat_2"
-                        " + (3 if want_dg else 0) + (1 if normalise else 0) + (1 if want_dg and normalise else 0))) +"
-                        " (0.0 + estimate.part75_tokens_flat_2 + estimate.part86_tokens_flat_2 +"
-                        " estimate.part74_tokens_flat_2 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
-                        " estimate.part9_tokens_flat_2, estimate.part91_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part91_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
-                        " if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2,"
-                        " estimate.part94_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part94_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
-                        " if want_dg else 0.0)) + (estimate.part88_tokens_flat_2 + estimate.part13_tokens_flat_2 *"
-                        " estimate.part87_tokens_flat_2 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_tokens_flat_2 *"
-                        " (24 + (1 if want_dbeta else 0) + (16 if normalise else 0) +"
-                        " (4 if want_dk and normalise else 0)) + 1) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_2,"
-                        " estimate.part3_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part3_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
-                        " == 0 else estimate.part95_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_2,"
-                        " estimate.part96_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part96_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
-                        " == 0 else estimate.part95_tokens_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + estimate.part98_tokens_flat_2 + estimate.part98_tokens_flat_2 +"
-                        " float(estimate.part9_tokens_flat_2) * estimate.part87_tokens_flat_2 * 1.0 +"
-                        " estimate.part98_tokens_flat_2) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part100_tokens_flat_2",
-                    (
-                        "float(estimate.part52_tokens_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part99_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part101_tokens_flat_2",
-                    "max(float(estimate.part52_tokens_flat_2) / estimate.part51_tokens_flat_2, 1.0)",
-                ),
-                ("estimate.part102_tokens_flat_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
-                ("estimate.part103_tokens_flat_2", "float(cdiv(D, tile.d_2)) * estimate.part102_tokens_flat_2"),
-                (
-                    "estimate.part104_tokens_flat_2",
-                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_tokens_flat_2 - 1)))",
-                ),
-                (
-                    "estimate.part105_tokens_flat_2",
-                    (
-                        "0.0 + estimate.part103_tokens_flat_2 + float(cdiv(E, tile.e_2)) *"
-                        " estimate.part104_tokens_flat_2 + float(estimate.part68_tokens_flat_2) *"
-                        " estimate.part104_tokens_flat_2 + estimate.part103_tokens_flat_2 +"
-                        " float(estimate.part68_tokens_flat_2) * estimate.part104_tokens_flat_2 +"
-                        " estimate.part103_tokens_flat_2 + 1.0 * estimate.part102_tokens_flat_2"
-                    ),
-                ),
-                ("estimate.part106_tokens_flat_2", "0.0 + log2(float(estimate.part20_tokens_flat_2)) * 1.0"),
-                (
-                    "estimate.part107_tokens_flat_2",
-                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_tokens_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D) * next_power_of_2(E)"),
                 ("estimate.part0_tokens_row_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part1_tokens_row_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
@@ -12794,6 +13311,31 @@ DESCRIPTION = runtime.Description(
                     "estimate.part76_tokens_row_2",
                     "float(estimate.part8_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
                 ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2"),
                 ("estimate.part0_tokens_2", "min(H * D * N, N * H * D)"),
                 (
@@ -13548,6 +14090,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part111_tokens_2", "0.0 + log2(float(estimate.part20_tokens_2)) * 1.0"),
                 ("estimate.part112_tokens_2", "float(estimate.part52_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D) * next_power_of_2(E)"),
                 ("estimate.part0_row_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
                 (
@@ -14864,30 +15408,6 @@ DESCRIPTION = runtime.Description(
                 ("invariance.columns", "H"),
             ),
             legal=(
-                (
-                    "config.variant_2 != 'tokens_row_flat' or (stride3.do == stride2.do * H or N == 1)"
-                    " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
-                    " and (stride3.g == stride2.g * H or N == 1) and (stride2.beta == stride1.beta * H or N == 1)"
-                    " and (stride3.k == stride2.k * H or N == 1)"
-                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                    " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                ),
-                "config.variant_2 != 'tokens_row_flat' or max(launch.elements_tokens_row_flat_2, 1) <= 65536",
-                "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens_row_flat' or gpu.pdl or config.overlap_2 == 'none'",
-                (
-                    "config.variant_2 != 'tokens_flat' or (stride3.do == stride2.do * H or N == 1)"
-                    " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
-                    " and (stride3.g == stride2.g * H or N == 1) and (stride2.beta == stride1.beta * H or N == 1)"
-                    " and (stride3.k == stride2.k * H or N == 1)"
-                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
-                    " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
-                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
-                ),
-                "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
-                "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
-                "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
@@ -14906,44 +15426,6 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap_1 == 'none'",
             ),
             sensible=(
-                "config.variant_2 != 'tokens_row_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
-                (
-                    "config.variant_2 != 'tokens_row_flat'"
-                    " or min(64, next_power_of_2(N * H)) <= launch.elements_tokens_row_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_row_flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_row_flat'"
-                    " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
-                ),
-                "config.variant_2 != 'tokens_row_flat' or tile.e_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or tile.h_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.e_2 <= next_power_of_2(E)",
-                "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
-                (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(N * H)) <="
-                    " launch.elements_tokens_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
-                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_flat_2"
-                ),
-                (
-                    "config.variant_2 != 'tokens_flat'"
-                    " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
-                ),
-                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
-                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
-                "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
                 (
@@ -14960,7 +15442,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'tokens_row' or tile.e_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
-                "config.variant_2 != 'tokens_row' or tile.t_h_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
@@ -14976,7 +15457,6 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'tokens' or tile.t_h_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
                 "config.variant_2 != 'row' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
@@ -14992,7 +15472,6 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.e_2 == 1",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
-                "config.variant_2 != 'row' or tile.t_h_2 == 1",
                 "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
@@ -15007,7 +15486,6 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
                 ),
                 "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
-                "config.variant_2 != 'looped' or tile.t_h_2 == 1",
             ),
             scratch=(
                 runtime.Tensor("readout_5", "f32", ("N", "H", "E"), role="scratch"),
@@ -15052,116 +15530,6 @@ DESCRIPTION = runtime.Description(
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dk_tokens_row_flat",
-                    programs=(
-                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_row_flat'"
-                        " and (want_dk or want_dg or want_dbeta) else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_5",
-                        "dchange_2", "s_steps",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "E",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_h_2",
-                        "H",
-                        "next_power_of_2(D)",
-                        "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(E)",
-                        (
-                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
-                            " and E > 0 and E % 2 == 1 else"
-                            " gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
-                            " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
-                            " if gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v,"
-                            " stride2.readout_5, stride2.dchange_2, stride3.s_steps, stride2.s_steps) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "config.overlap_2",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "normalise",
-                        "want_dk",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                        "want_dg",
-                        "want_dbeta",
-                        "dtype(U)",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_backward_dk_tokens_flat",
-                    programs=(
-                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_flat'"
-                        " and (want_dk or want_dg or want_dbeta) else 0"
-                    ),
-                    warps="config.warps_2",
-                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "dchange_2", "readout_5",
-                        "ds_steps", "s_steps",
-                    ),
-                    scalars=("scale",),
-                    values=(
-                        "D",
-                        "E",
-                        "N",
-                        "B",
-                        "dtype(call.int)",
-                        "tile.t_h_2",
-                        "H",
-                        "config.overlap_2",
-                        "tile.d_2",
-                        "config.stages_2",
-                        "tile.e_2",
-                        (
-                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
-                            " and E > 0 and E % 2 == 1 else"
-                            " gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
-                            " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
-                            " if gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v,"
-                            " stride2.readout_5, stride2.dchange_2, stride3.s_steps, stride2.s_steps) < 16 else 1"
-                        ),
-                        "divides(tile.e_2, E)",
-                        "normalise",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "want_dk",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_2 == 'bypass' else ''",
-                        "want_dg",
-                        "want_dbeta",
-                        "dtype(U)",
                     ),
                 ),
                 runtime.Launch(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention",
-    digest="dceb8d71360b",
+    digest="a615b8f89ea0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -154,11 +154,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_chunks_latency", "2.0"),
-                ("fitted.scan_inline_latency", "3.0"),
-                ("fitted.scan_chunks_issue", "1.2"),
-                ("fitted.scan_inline_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_chunks_latency", "1.53"),
+                ("fitted.scan_inline_latency", "12.7"),
+                ("fitted.scan_chunks_issue", "1.51"),
+                ("fitted.scan_inline_issue", "1.02"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -385,11 +385,11 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part29", "float(estimate.part17 * tile.e * (estimate.part26 + 2 * tile.t)) / rate.mma"),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_factors_latency", "2.0"),
-                ("fitted.scan_chunks_latency", "2.0"),
-                ("fitted.scan_factors_issue", "2.0"),
-                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_chunks_latency", "1.53"),
+                ("fitted.scan_factors_issue", "0.473"),
+                ("fitted.scan_chunks_issue", "1.51"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -588,7 +588,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_hopper",
-            digest="6e0d87401e07",
+            digest="7565056000bc",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
                 " and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0 and aligned.v and stride1.v == 1"
@@ -630,40 +630,35 @@ DESCRIPTION = runtime.Description(
                         " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
                     ),
                 ),
-                runtime.Knob("warps", (4, 8), "4"),
-                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part20 + estimate.part23) /"
-                " rate.clock, max(estimate.part15 /"
-                " max(min(min(rate.registers / (min(estimate.part19, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part24), 32.0), 1.0), 1.0) *"
-                " (1.0 * (estimate.part25 * fitted.scan_factors_latency + estimate.part23 + estimate.part20 * 1.0) +"
-                " 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
+                " bytes_of(T) * estimate.part2 + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part7) /"
+                " rate.memory, (0.0 + estimate.part8 + estimate.part8 +"
+                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part11 + float(estimate.part3) *"
+                " estimate.part12 + estimate.part11 + float(estimate.part7)) / rate.l2, estimate.part13 *"
+                " (estimate.part16 + estimate.part19) / rate.clock,"
+                " max(estimate.part13 / max(min(min(rate.registers /"
+                " (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)), estimate.part20), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part14 + 7.0) + 600.0) * fitted.scan_factors_latency +"
+                " estimate.part19 + estimate.part16 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part27 + estimate.part23) /"
-                " rate.clock, max(estimate.part15 /"
-                " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)),"
-                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * (estimate.part25 * fitted.scan_fetched_factors_latency + estimate.part23 + estimate.part27 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
-                " and config.loads == 'tma' else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part28 if given.first else 0) +"
-                " estimate.part0 + estimate.part3 + estimate.part29 + estimate.part29 + estimate.part28 +"
-                " estimate.part7) / rate.memory, (0.0 + estimate.part30 + float(estimate.part28 if given.first else 0)"
-                " * estimate.part31 + estimate.part30 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part13 +"
-                " estimate.part32 + estimate.part32 +"
-                " (estimate.part33 if abs(estimate.part33) >= 4.611686018427388e+18 else float(estimate.part28)) *"
-                " estimate.part31 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
-                " float(estimate.part34 * cdiv(estimate.part1, tile.t)) * (estimate.part36 + estimate.part37) /"
-                " rate.clock, max(float(estimate.part34) /"
-                " max(min(min(rate.registers / (min(estimate.part35, 255.0) * float(4 * gpu.warp_size)),"
-                " estimate.part24), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part21 if given.first else 0) +"
+                " estimate.part0 + estimate.part3 + estimate.part22 + estimate.part22 + estimate.part21 +"
+                " estimate.part7) / rate.memory, (0.0 + estimate.part23 + float(estimate.part21 if given.first else 0)"
+                " * estimate.part24 + estimate.part23 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part12 +"
+                " estimate.part25 + estimate.part25 +"
+                " (estimate.part26 if abs(estimate.part26) >= 4.611686018427388e+18 else float(estimate.part21)) *"
+                " estimate.part24 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part27 * cdiv(estimate.part1, tile.t)) * (estimate.part29 + estimate.part30) /"
+                " rate.clock, max(float(estimate.part27) /"
+                " max(min(min(rate.registers / (min(estimate.part28, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part20), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(cdiv(estimate.part1, tile.t)) *"
-                " (750.0 * fitted.scan_hopper_latency + estimate.part37 + estimate.part36 * 1.0) + 600.0) /"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part30 + estimate.part29 * 1.0) + 600.0) /"
                 " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
             ),
             terms=(
@@ -682,99 +677,69 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6"
                     ),
                 ),
+                ("estimate.part8", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part9", "float(B * H) * float(D)"),
+                ("estimate.part10", "4.0 * min(estimate.part9 * float(estimate.part1), float(N * H) * float(D))"),
                 (
-                    "estimate.part8",
-                    (
-                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) *"
-                        " estimate.part2 + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part7) /"
-                        " rate.memory"
-                    ),
-                ),
-                ("estimate.part9", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part10", "float(B * H) * float(D)"),
-                ("estimate.part11", "4.0 * min(estimate.part10 * float(estimate.part1), float(N * H) * float(D))"),
-                (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "float(bytes_of(T) * estimate.part2) *"
                         " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
                     ),
                 ),
-                ("estimate.part13", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part12", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part13", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part14", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part14",
+                    "estimate.part15",
                     (
-                        "(0.0 + estimate.part9 + estimate.part9 +"
-                        " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18"
-                        " else float(4 * estimate.part2)) * max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
-                        " estimate.part12 + float(estimate.part3) * estimate.part13 + estimate.part12 +"
-                        " float(estimate.part7)) / rate.l2"
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part15", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
-                ("estimate.part16", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 90)"
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 90)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part15 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part18", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
-                ("estimate.part19", "32.0 + estimate.part18 / float(4 * gpu.warp_size)"),
+                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part18", "2 * max(next_power_of_2(D), 16)"),
                 (
-                    "estimate.part20",
+                    "estimate.part19",
                     (
-                        "(estimate.part17 * fitted.scan_factors_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part21", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
-                ("estimate.part22", "2 * max(next_power_of_2(D), 16)"),
-                (
-                    "estimate.part23",
-                    (
-                        "(float(estimate.part21 * tile.t) * (float(estimate.part22) + estimate.part16 * float(tile.t))"
+                        "(float(estimate.part17 * tile.t) * (float(estimate.part18) + estimate.part14 * float(tile.t))"
                         " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
                     ),
                 ),
-                ("estimate.part24", "rate.threads / float(4 * gpu.warp_size)"),
-                ("estimate.part25", "200.0 + 150.0 * (2.0 + estimate.part16 + 7.0) + 600.0"),
-                ("estimate.part26", "32.0 + estimate.part18 / float(config.warps * gpu.warp_size)"),
+                ("estimate.part20", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part21", "4 * min(B * H * E * D, B * H * D * E)"),
+                ("estimate.part22", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part23", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part24", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part25", "float(estimate.part22) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part26", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part9 * float(E))"),
+                ("estimate.part27", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part28", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
                 (
-                    "estimate.part27",
+                    "estimate.part29",
                     (
-                        "(estimate.part17 * fitted.scan_fetched_factors_issue + 4.0 *"
-                        " max(estimate.part26 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part28", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part29", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
-                ("estimate.part30", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part31", "max(32.0 / float(4 * tile.e), 1.0)"),
-                ("estimate.part32", "float(estimate.part29) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part33", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part10 * float(E))"),
-                ("estimate.part34", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part35", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    (
-                        "(float(tile.t * tile.e * 8 + estimate.part22 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
-                        " max(estimate.part35 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                        "(float(tile.t * tile.e * 8 + estimate.part18 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+                        " max(estimate.part28 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
-                    "estimate.part37",
-                    "float(estimate.part21 * tile.e * (3 * max(next_power_of_2(D), 16) + 2 * tile.t)) / rate.mma",
+                    "estimate.part30",
+                    "float(estimate.part17 * tile.e * (3 * max(next_power_of_2(D), 16) + 2 * tile.t)) / rate.mma",
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_factors_latency", "2.0"),
-                ("fitted.scan_fetched_factors_latency", "1.5"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_hopper_latency", "1.1"),
-                ("fitted.scan_factors_issue", "2.0"),
-                ("fitted.scan_fetched_factors_issue", "1.5"),
-                ("fitted.scan_hopper_issue", "0.8"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_hopper_latency", "1.64"),
+                ("fitted.scan_factors_issue", "0.473"),
+                ("fitted.scan_hopper_issue", "0.747"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -789,21 +754,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
-                (
-                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
-                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
-                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
-                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
-                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
-                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
-                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
-                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
-                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
-                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
-                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
-                    " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
-                    " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1"
-                ),
             ),
             sensible=(
                 "tile.e <= (128 if E > 64 else 64)",
@@ -856,10 +806,7 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "kimi_delta_attention_chunked_staged_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
-                        " else 0"
-                    ),
+                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
@@ -912,102 +859,6 @@ DESCRIPTION = runtime.Description(
                         "normalise",
                         "max(next_power_of_2(D), 16, tile.t) + tile.t",
                         "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                ),
-                runtime.Launch(
-                    "kimi_delta_attention_chunked_hopper_factors",
-                    programs=(
-                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
-                        " else 0"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
-                        "chunk_scores", "chunk_inverse",
-                    ),
-                    scalars=(),
-                    values=(
-                        "tiles(H, 1)",
-                        "D",
-                        "tile.t",
-                        "B",
-                        "N",
-                        "min(8 * config.warps, 64) * 4 // config.warps",
-                        "config.warps",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "tile.t",
-                        "dtype(T)",
-                        (
-                            "min(12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
-                            " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1),"
-                            " max(next_power_of_2(D), 16) // (8 * config.warps))"
-                        ),
-                        "tile.t",
-                        "8 * config.warps",
-                        "8 * config.warps",
-                        "max(next_power_of_2(D), 16)",
-                        (
-                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)), D)"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16)) -"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        (
-                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
-                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
-                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
-                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
-                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
-                            " else max(next_power_of_2(D), 16))"
-                        ),
-                        "8 * config.warps",
-                        "0",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
-                        "max(next_power_of_2(D), 16, tile.t)",
-                        "normalise",
-                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
-                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "k",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
-                            block=("1", "1", "tile.t", "8 * config.warps"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "q",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
-                            block=("1", "1", "tile.t", "8 * config.warps"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "g",
-                            when="True",
-                            shape=("1073741825", "2147483647", "tile.t", "D"),
-                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
-                            block=("1", "1", "tile.t", "8 * config.warps"),
-                            offset="0",
-                        ),
                     ),
                 ),
                 runtime.Launch(
@@ -1286,9 +1137,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -1412,9 +1263,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),

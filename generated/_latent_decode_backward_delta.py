@@ -122,16 +122,15 @@ def latent_decode_backward_delta_row_flat(
     delta_stride_0, delta_stride_1,
     B, H,
     INT: tl.constexpr, BLOCK_B_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, E_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes delta."""
     pid_b_h = tl.program_id(0).to(INT)
     b_h = pid_b_h * BLOCK_B_H + tl.arange(0, BLOCK_B_H).to(INT)[:, None]
     b_h_mask = b_h < B * H
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_shift = b_h * do_stride_1 % PEEL
-    e_mask, e_tile = kl.peel(((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E), 0, e, e_shift, E, PEEL)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
         do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e_sector * do_stride_2
@@ -141,10 +140,10 @@ def latent_decode_backward_delta_row_flat(
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
-    do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
-    o_ptrs = o_ptr + kl.multiple_of(b_h * o_stride_1, ROW_ALIGN) + e * o_stride_2
-    o = kl.load_row(o_ptrs, b_h_mask, e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(b_h * do_stride_1, ALIGN) + e * do_stride_2
+    do = tl.load(do_ptrs, b_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b_h * o_stride_1, ALIGN) + e * o_stride_2
+    o = tl.load(o_ptrs, b_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 1, keep_dims=True)
     delta = tl.cast(total if 0 < E else 0.0, tl.float32)
     tl.store(delta_ptr + b_h * delta_stride_1, delta, b_h_mask, eviction_policy=EVICT_STORES)
@@ -287,9 +286,8 @@ def latent_decode_backward_delta_row(
     delta_stride_0, delta_stride_1,
     h_tiles, B, H,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
-    ALIGN: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -300,24 +298,20 @@ def latent_decode_backward_delta_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    do_offset = b * do_stride_0 + h * do_stride_1
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E), 0, e, e_shift, E, PEEL)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+        do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
         kl.prefetch(do_ptrs, b_mask & h_mask & (e_sector < E))
-        o_offset = b * o_stride_0 + h * o_stride_1
-        o_ptrs = o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_2
+        o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1, ALIGN) + e_sector * o_stride_2
         kl.prefetch(o_ptrs, b_mask & h_mask & (e_sector < E))
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h] = sum(e: do[b, h, e] * o[b, h, e]) if 0 < E else 0.0
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, b_mask & h_mask, e_tile, EVICT).to(tl.float32)
-    o_offset = b * o_stride_0 + h * o_stride_1
-    o_ptrs = o_ptr + kl.multiple_of(o_offset, ROW_ALIGN) + e * o_stride_2
-    o = kl.load_row(o_ptrs, b_mask & h_mask, e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do = tl.load(do_ptrs, b_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
+    o = tl.load(o_ptrs, b_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 2, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1
     delta = tl.cast(total if 0 < E else 0.0, tl.float32)
@@ -375,4 +369,4 @@ def latent_decode_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="70716f714eff")
+KERNEL = runtime.Kernel(latent_decode_backward_delta, DESCRIPTION, digest="8379873a1ee6")

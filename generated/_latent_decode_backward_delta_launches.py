@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_delta",
-    digest="70716f714eff",
+    digest="8379873a1ee6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -521,7 +521,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="1cae48c9bd28",
+            digest="e2f3a83b7028",
             applies=(
                 "(stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
                 " and (stride2.delta == stride1.delta * H or B == 1)"
@@ -562,49 +562,28 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B * H, tile.b_h) * tile.b_h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B * H, tile.b_h) * tile.b_h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part18, estimate.part23,"
-                " (estimate.part24 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part18 + estimate.part23 + estimate.part26))"
+                " rate.memory, estimate.part17, estimate.part21,"
+                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part20 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
+                " + max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part24) + fitted.nest_not_overlapped *"
+                " (estimate.part17 + estimate.part21 + estimate.part24))"
             ),
             terms=(
                 ("launch.elements", "tile.b_h * next_power_of_2(E)"),
@@ -616,78 +595,67 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part6",
                     (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
+                        "max(min(min(estimate.part5 if estimate.part4 < 16 else estimate.part4, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part5 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "max(min(min(estimate.part6 if estimate.part4 < 16 else estimate.part4, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part6 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part5, 8))"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part8",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(E)"
-                    ),
+                    "max(min(estimate.part6, tile.b_h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
                 ),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))"),
                 (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.b_h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
-                (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
-                        "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        "cdiv(tile.b_h, min(tile.b_h, cdiv(config.warps * gpu.warp_size * estimate.part8,"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part12",
-                    "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+                    "estimate.part11",
+                    "cdiv(cdiv(max(E, 1), estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
                 ),
-                ("estimate.part13", "gcd(16, stride1.o, B * H)"),
+                ("estimate.part12", "gcd(16, stride1.o, B * H)"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(min(min(estimate.part5 if estimate.part12 < 16 else estimate.part12, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.b_h),"
+                        " min(min(estimate.part5 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "max(min(min(estimate.part6 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.b_h),"
-                        " min(min(estimate.part6 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part5, 8))"
+                        "16.0 + (0.0 + (0.5 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11, estimate.part10))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part15",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12, estimate.part11))) + 1.0"
-                    ),
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part17",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if stride2.do == 1 else 1.0),"
@@ -698,52 +666,51 @@ DESCRIPTION = runtime.Description(
                         " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part2 if stride1.delta == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part18", "float(estimate.part1) * estimate.part17 / rate.clock"),
-                ("estimate.part19", "fitted.nest_peeled * float(estimate.part12) if estimate.part5 > 1 else 0.0"),
+                ("estimate.part17", "float(estimate.part1) * estimate.part16 / rate.clock"),
                 (
-                    "estimate.part20",
+                    "estimate.part18",
                     (
                         "min(min(1 if gcd(16, B * H) < 16 else gcd(16, B * H), 16, 4) if stride1.delta == 1"
                         " else 1, tile.b_h)"
                     ),
                 ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part8))"),
                 (
-                    "estimate.part22",
+                    "estimate.part20",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 + estimate.part12 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) + estimate.part19)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part14)) +"
-                        " estimate.part19 + (0.0 if min(estimate.part14,"
-                        " cdiv(next_power_of_2(E) * tile.b_h, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
-                        " (0.0 + float(estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part10 + estimate.part11 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part13)) +"
+                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h, config.warps *"
+                        " gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(tile.b_h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
+                        " (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23",
-                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part22 / rate.lanes / rate.clock",
+                    "estimate.part21",
+                    "float(estimate.part1 * config.warps * gpu.warp_size) * estimate.part20 / rate.lanes / rate.clock",
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part22",
                     (
-                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        "max(float(estimate.part1) / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part3 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part24", "float(tiles(B * H, tile.b_h)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -758,7 +725,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -800,99 +766,30 @@ DESCRIPTION = runtime.Description(
                         "E",
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -1762,7 +1659,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="eda38147a064",
+            digest="3379eb770c30",
             preferred=(
                 "next_power_of_2(E) <= 16384 and not"
                 " ((stride3.do == stride2.do * H or B == 1) and (stride3.o == stride2.o * H or B == 1)"
@@ -1814,53 +1711,28 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B, tile.b) * cdiv(H, tile.h) * tile.b * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + (0.0 + float(B * H * 4))) /"
-                " rate.memory, estimate.part19, estimate.part24,"
-                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part23 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
-                " + max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part19 + estimate.part24 + estimate.part27))"
+                " rate.memory, estimate.part18, estimate.part22,"
+                " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
+                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part25) + fitted.nest_not_overlapped *"
+                " (estimate.part18 + estimate.part22 + estimate.part25))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * next_power_of_2(E)"),
@@ -1869,100 +1741,88 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h))"),
                 ("estimate.part3", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
                 ("estimate.part4", "1.0 * float(max(E, 1)) * estimate.part2 * estimate.part3 * 2.0"),
+                ("estimate.part5", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
                 (
-                    "estimate.part5",
+                    "estimate.part6",
                     (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part5"
+                        " if estimate.part5 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part6", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
                 (
                     "estimate.part7",
                     (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part6 if estimate.part6 < 16 else 1, 1)"
+                        "max(min(min(estimate.part6 if gcd(16, stride2.do, stride1.do, B) < 16"
+                        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
+                        " min(min(estimate.part6 if gcd(16, stride3.do, stride1.do, H) < 16"
+                        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part6 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part8",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride2.do, stride1.do, B) < 16"
-                        " else gcd(16, stride2.do, stride1.do, B), 16, 8) if stride3.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if gcd(16, stride3.do, stride1.do, H) < 16"
-                        " else gcd(16, stride3.do, stride1.do, H), 16, 8) if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)), min(estimate.part5, 8))"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part9",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(estimate.part8, tile.b * tile.h * next_power_of_2(E) //"
+                        "max(min(estimate.part7, tile.b * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part12",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.h *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part10, tile.h *"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11 *"
+                        " estimate.part12"
                     ),
                 ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12 *"
-                        " estimate.part13"
+                        "max(min(min(estimate.part6 if gcd(16, stride2.o, stride1.o, B) < 16"
+                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part6 if gcd(16, stride3.o, stride1.o, H) < 16"
+                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part6 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride2.o, stride1.o, B) < 16"
-                        " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part7 if gcd(16, stride3.o, stride1.o, H) < 16"
-                        " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part7 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)),"
-                        " min(estimate.part5, 8))"
+                        "16.0 + (0.0 + (0.5 if estimate.part7 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part13, estimate.part11 * estimate.part12))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (0.5 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + (0.5 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14, estimate.part12 * estimate.part13))) + 1.0"
-                    ),
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3 if stride3.do == 1 else 1.0),"
@@ -1978,14 +1838,13 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.delta == 1 else 1.0),"
                         " estimate.part2 * (estimate.part3 if estimate.part2 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part18 / rate.clock"),
-                ("estimate.part20", "fitted.nest_peeled * float(estimate.part14) if estimate.part5 > 1 else 0.0"),
+                ("estimate.part18", "float(cdiv(estimate.part1, gpu.sms)) * estimate.part17 / rate.clock"),
                 (
-                    "estimate.part21",
+                    "estimate.part19",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, B) < 16 else gcd(16, stride1.delta, B), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.b),"
@@ -1993,44 +1852,44 @@ DESCRIPTION = runtime.Description(
                         " if stride1.delta == 1 else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part10))"),
+                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
                 (
-                    "estimate.part23",
+                    "estimate.part21",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * estimate.part13 + estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part8)) + estimate.part20)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
-                        " estimate.part20 + (0.0 if min(estimate.part15,"
-                        " cdiv(next_power_of_2(E) * tile.h * tile.b, config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(estimate.part11 * estimate.part12 + estimate.part13 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part7)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(E) * tile.h * tile.b, config.warps *"
+                        " gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part12 * estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part22)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part22 else 0.0)) * 1.0) + 0.0))"
+                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
+                        " (0.0 + float(estimate.part11 * estimate.part12) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part22",
                     (
-                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
+                        "float(cdiv(estimate.part1, gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part23",
                     (
                         "max(float(cdiv(estimate.part1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part27", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part25", "float(estimate.part1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2045,7 +1904,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -2090,113 +1948,31 @@ DESCRIPTION = runtime.Description(
                         "E",
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

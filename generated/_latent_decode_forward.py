@@ -672,6 +672,7 @@ def latent_decode_forward_hopper_consumer(
         query = CONSUMERS * tiles_done + CONSUMER
         q = hopper.tiles(q_ring, query)
         lens_minimum = tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
+        HEADROOM: tl.constexpr = hopper.headroom(T)
         for step in range(1, steps):
             hopper.wait_full(k_ring, steps_done + 1, False)
             if PINGPONG:
@@ -719,7 +720,7 @@ def latent_decode_forward_hopper_consumer(
                 p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
                 step_sum = hopper.partial_sum(p_2)
                 p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-                excess = hopper.excess_of_weights(step_sum, row_max)
+                excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                 has_excess = hopper.any_excess(excess)
                 if has_excess:
                     score_partial_max = hopper.partial_max(score)
@@ -737,7 +738,7 @@ def latent_decode_forward_hopper_consumer(
             else:
                 score_partial_max = hopper.partial_max(score)
                 top = kl.maximum(top, score_partial_max)
-                excess = hopper.excess_of_scores(top, row_max, rate)
+                excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                 has_excess = hopper.any_excess(excess)
                 rescale = gl.full((BLOCK_H,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                 if has_excess:
@@ -1391,4 +1392,4 @@ def latent_decode_forward_looped(
         tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="8020a626f27a")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="a076914b6d85")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="8020a626f27a",
+    digest="a076914b6d85",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,7 +38,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="2da2fc01ecbc",
+            digest="f387a9443b5b",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
             preferred="True",
             knobs=(
@@ -1138,7 +1138,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ab958c55780d",
+            digest="36f296f40d8f",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1677,7 +1677,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="latent",
-            digest="0b02ca9a5258",
+            digest="99cd41812028",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

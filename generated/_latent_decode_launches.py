@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="357eee869882",
+    digest="45ffcd8518b0",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -49,7 +49,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0766fc3e360d",
+            digest="b3ce0c41ec97",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
             preferred="True",
             knobs=(
@@ -947,7 +947,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="5a93eccf4d03",
+            digest="4c292276237f",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1466,7 +1466,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="latent",
-            digest="6883f64c6e25",
+            digest="c3417dfc12ce",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

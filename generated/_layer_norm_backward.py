@@ -47,26 +47,21 @@ def layer_norm_backward_row(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    HAS_W: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, HAS_W: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    m_unfold = kl.unfold(m, x_stride_0)
-    n_shift = m_unfold % PEEL
-    n_2 = n - n_shift if PEEL > 1 else n
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
-    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        m_unfold_2 = kl.unfold(m, dy_stride_0)
-        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         if HAS_W:
             w_mask = n_sector < kl.multiple_of(N, ALIGN)
@@ -74,14 +69,13 @@ def layer_norm_backward_row(
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
-    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
-    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let g = dy[m, n] * (w[n] ?? 1)
-    m_unfold_2 = kl.unfold(m, dy_stride_0)
-    dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + n * dy_stride_1
-    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     g = dy * w if HAS_W else dy
     total, total_2 = kl.sum_both(tl.where(n_mask, x, 0.0), tl.where(n_mask, g, 0.0), 1)
 
@@ -96,11 +90,11 @@ def layer_norm_backward_row(
     u = c * r
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n * dx_stride_1
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
     total_term = tl.where(kl.multiple_of(N, ALIGN) > 0, total_3 * r, 0.0)
     dx = u * (total_term / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32))
     dx = r * (g - total_2 / tl.cast(tl.maximum(kl.multiple_of(N, ALIGN), 1), tl.float32) - dx)
-    kl.store_row(dx_ptrs, dx.to(T), m_mask, n_tile, EVICT_STORES)
+    tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M", "split_m"])
@@ -841,4 +835,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="4a5c84e17bae")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="9f955fa06fb8")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="4a5c84e17bae",
+    digest="9f955fa06fb8",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="0045a0096378",
+            digest="ec373d18760d",
             applies="not (given.w or given.bias)",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
@@ -66,48 +66,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
                         " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                        " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -115,15 +82,15 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 +"
                 " (float(N * bytes_of(W)) if given.w else 0.0) + (0.0 + estimate.part0)) / rate.memory, estimate.part1"
-                " * estimate.part20 / rate.clock, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0 +"
-                " log2(float(estimate.part13)) * 1.0 + log2(float(estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part20 / rate.clock + estimate.part28 + estimate.part31))"
+                " * estimate.part17 / rate.clock, estimate.part24,"
+                " (estimate.part25 * (estimate.part26 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0 +"
+                " log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part23 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17) +"
+                " max(estimate.part25 * estimate.part26 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part24 + estimate.part27))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -132,95 +99,80 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "1.0 * float(max(N, 1))"),
                 ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
                 ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "folded2.x % (16 // bytes_of(T))"),
+                ("estimate.part5", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
                 (
                     "estimate.part6",
                     (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                        " and folded2.dy % (16 // bytes_of(T)) == estimate.part5 and stride1.dx == 1"
-                        " and aligned.dx > 0 and folded2.dx >= 0"
-                        " and folded2.dx % (16 // bytes_of(T)) == estimate.part5 else 1"
+                        "max(0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                        " and stride1.dx == 1 and N > 0 and N % 2 == 1 else estimate.part5 if estimate.part5 < 16"
+                        " else 1, 1)"
                     ),
                 ),
-                ("estimate.part7", "gcd(16, N, folded2.x, folded2.dy, folded2.dx)"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
+                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
+                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
                 (
                     "estimate.part8",
                     (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and stride1.dy == 1"
-                        " and (not given.w or stride1.w == 1) and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                        " else estimate.part7 if estimate.part7 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part9", "min(estimate.part6, 16 // bytes_of(T))"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.x, M) < 16"
-                        " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.x, N) < 16"
-                        " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)), estimate.part9)"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
                         "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(N)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
                     ),
                 ),
+                (
+                    "estimate.part9",
+                    "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
+                ("estimate.part11", "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10)"),
                 (
                     "estimate.part12",
-                    "max(min(estimate.part10, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
-                ("estimate.part14", "cdiv(cdiv(max(N, 1), estimate.part11) * estimate.part11, estimate.part13)"),
-                (
-                    "estimate.part15",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part16",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dy, M) < 16"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.dy, M) < 16"
                         " else gcd(16, stride1.dy, M), 16, 16 // bytes_of(T)) if folded2.dy == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dy, N) < 16"
+                        " min(min(estimate.part6 if gcd(16, folded2.dy, N) < 16"
                         " else gcd(16, folded2.dy, N), 16, 16 // bytes_of(T)) if stride1.dy == 1"
-                        " else 1, next_power_of_2(N)), estimate.part9)"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
-                        "min(min(estimate.part8 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part15",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14 * estimate.part15) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) if given.w else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14 * estimate.part15, estimate.part14))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11 * estimate.part12) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) if given.w else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part16",
+                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part17",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
@@ -237,75 +189,69 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part3 if folded2.dx == 1 else 1.0), float(max(N, 1)) *"
                         " (estimate.part3 if float(max(N, 1)) >= float(folded2.dx) else 1.0) if stride1.dx == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part18", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part21",
-                    "fitted.nest_peeled * float(estimate.part14 * estimate.part15) if estimate.part6 > 1 else 0.0",
+                    "estimate.part19",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11 * estimate.part12)",
                 ),
-                ("estimate.part22", "cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part20",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.dx, M) < 16"
+                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.dx, N) < 16"
+                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
+                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
+                (
+                    "estimate.part22",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part21)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part21 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part23",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 * (42 + (1 if N > 0 else 0)) + estimate.part11 +"
+                        " estimate.part11 * estimate.part12 * (17 + (3 if N > 0 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part13))"
+                        " + (0.0 if min(estimate.part13, estimate.part18) == estimate.part9 else estimate.part19)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11))) / 1.0 if given.w else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, estimate.part18) == estimate.part9 else estimate.part19)) /"
+                        " 1.0) + (0.0 + estimate.part22 + estimate.part22 + estimate.part22 + estimate.part22) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride1.dx, M) < 16"
-                        " else gcd(16, stride1.dx, M), 16, 16 // bytes_of(T)) if folded2.dx == 1 else 1, tile.m),"
-                        " min(min(estimate.part8 if gcd(16, folded2.dx, N) < 16"
-                        " else gcd(16, folded2.dx, N), 16, 16 // bytes_of(T)) if stride1.dx == 1"
-                        " else 1, next_power_of_2(N)), estimate.part9)"
-                    ),
-                ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part12))"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part25 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 * (42 + (1 if N > 0 else 0)) + estimate.part14 +"
-                        " estimate.part14 * estimate.part15 * (17 + (3 if N > 0 else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
-                        " + estimate.part21) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part14 * estimate.part15, estimate.part16)) + estimate.part21 +"
-                        " (0.0 if min(estimate.part16, estimate.part22) == estimate.part12 else estimate.part23)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0 if given.w else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part24)) +"
-                        " estimate.part21 + (0.0 if min(estimate.part24, estimate.part22) == estimate.part12"
-                        " else estimate.part23)) / 1.0) +"
-                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part26) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part23 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part25",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part4 +"
                         " (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part26", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -321,7 +267,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
@@ -358,143 +303,36 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
                         "next_power_of_2(N)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
+                            "0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
                             " and stride1.dx == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
                             " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)), N)"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         "given.w",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.dy == 1 and aligned.dy > 0 and folded2.dy >= 0"
-                            " and folded2.dy % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T))"
-                            " and stride1.dx == 1 and aligned.dx > 0 and folded2.dx >= 0"
-                            " and folded2.dx % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.dy == 1 and (not given.w or stride1.w == 1)"
-                            " and stride1.dx == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.dy, folded2.dx)"
-                            " if gcd(16, N, folded2.x, folded2.dy, folded2.dx) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm",
-    digest="795212a3d803",
+    digest="82a76eae987e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -825,7 +825,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="8afa49ffd254",
+            digest="4bc0fcaea7bf",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -862,40 +862,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
                         " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -903,14 +878,14 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + (float(N * bytes_of(W)) if given.w else 0.0) +"
                 " (float(N * bytes_of(W)) if given.bias else 0.0) + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part20 / rate.clock, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part27 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20) +"
-                " max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part20 / rate.clock + estimate.part28 + estimate.part31))"
+                " estimate.part18 / rate.clock, estimate.part25,"
+                " (estimate.part26 * (estimate.part27 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part24 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18) +"
+                " max(estimate.part26 * estimate.part27 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part28) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part18 / rate.clock + estimate.part25 + estimate.part28))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -926,74 +901,62 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        "max(0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                        " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0 and N % 2 == 1"
-                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)), estimate.part8)"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part10",
+                    "estimate.part8",
                     (
                         "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(N)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    "max(min(estimate.part9, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part9",
+                    "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
-                ("estimate.part13", "cdiv(cdiv(max(N, 1), estimate.part10) * estimate.part10, estimate.part12)"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
+                ("estimate.part11", "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10)"),
                 (
-                    "estimate.part14",
+                    "estimate.part12",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
                         " next_power_of_2(N))))"
                     ),
                 ),
-                ("estimate.part15", "min(estimate.part7 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
-                ("estimate.part16", "min(estimate.part15 if stride1.w == 1 else 1, next_power_of_2(N))"),
-                ("estimate.part17", "min(estimate.part15 if stride1.bias == 1 else 1, next_power_of_2(N))"),
+                ("estimate.part13", "min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"),
+                ("estimate.part14", "min(estimate.part13 if stride1.w == 1 else 1, next_power_of_2(N))"),
+                ("estimate.part15", "min(estimate.part13 if stride1.bias == 1 else 1, next_power_of_2(N))"),
                 (
-                    "estimate.part18",
+                    "estimate.part16",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part13 * estimate.part14) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) if given.w else 0.0) +"
-                        " ((float(bytes_of(W)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part13 * estimate.part14, estimate.part13))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part11 * estimate.part12) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) if given.w else 0.0) +"
+                        " ((float(bytes_of(W)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part11) if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part11 * estimate.part12, estimate.part11))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part17",
+                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part20",
+                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
@@ -1008,74 +971,68 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part19", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
+                ("estimate.part20", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11)"),
                 (
                     "estimate.part21",
-                    "fitted.nest_peeled * float(estimate.part13 * estimate.part14) if estimate.part6 > 1 else 0.0",
+                    (
+                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
                 ),
-                ("estimate.part22", "cdiv(next_power_of_2(N), config.warps * gpu.warp_size)"),
-                ("estimate.part23", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                ("estimate.part22", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
+                (
+                    "estimate.part23",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part22)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part22 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part24",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)), estimate.part8)"
-                    ),
-                ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part11))"),
-                (
-                    "estimate.part26",
-                    (
-                        "float(estimate.part14) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part25 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 25 + estimate.part13 * 2 + estimate.part13 *"
-                        " estimate.part14 * (10 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part9))"
-                        " + estimate.part21) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, estimate.part22) == estimate.part11 else estimate.part23)) /"
-                        " 1.0 if given.w else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part13, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part22) == estimate.part11 else estimate.part23)) /"
+                        " (fitted.nest_issue * float(estimate.part12 * 25 + estimate.part11 * 2 + estimate.part11 *"
+                        " estimate.part12 * (10 + (1 if given.bias else 0) + (1 if given.w else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11 * estimate.part12, estimate.part7)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, estimate.part19) == estimate.part9 else estimate.part20)) / 1.0"
+                        " if given.w else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part11, estimate.part15))"
+                        " + (0.0 if min(estimate.part15, estimate.part19) == estimate.part9 else estimate.part20)) /"
                         " 1.0 if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part13 * estimate.part14, estimate.part24)) + estimate.part21 +"
-                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(N) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part11"
+                        " float(cdiv(estimate.part11 * estimate.part12, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13 * estimate.part14))) / 1.0) +"
-                        " (0.0 + estimate.part26 + estimate.part26) + 0.0))"
+                        " float(estimate.part11 * estimate.part12))) / 1.0) +"
+                        " (0.0 + estimate.part23 + estimate.part23) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part25",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part24 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part26",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * float(bytes_of(W)) if given.w else 0.0)"
                         " + (estimate.part2 * float(bytes_of(W)) if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part28", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1091,7 +1048,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
@@ -1128,120 +1084,37 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
                         "next_power_of_2(N)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
+                            "0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
                             " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
                             " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
                             " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)), N)"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
                         "given.w",
                         "given.bias",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and (not given.w or stride1.w == 1)"
-                            " and (not given.bias or stride1.bias == 1) and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -551,13 +551,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -853,13 +853,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch2.rows * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch2.columns * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch2.rows * launch2.columns) *"
                         " (float((launch2.accumulators - 1) * launch2.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -1108,12 +1108,13 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + (float(tile.v * tile.m) * fitted.gemm_address if want_dw else 0.0) +"
                         " float(tile.k * tile.m) * fitted.gemm_address +"
                         " (0.0 + float(tile.v * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.v * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.m) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.v) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -1873,10 +1874,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
-                        " * launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
-                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -2175,13 +2181,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -2477,13 +2483,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch2.rows * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch2.columns * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch2.rows * launch2.columns) *"
                         " (float((launch2.accumulators - 1) * launch2.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -2749,8 +2755,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -2767,20 +2773,20 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("invariance.batch", "M + V"),
                 ("invariance.is_requested", "False"),
             ),
@@ -2791,7 +2797,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
-                "hopper.registers <= (80 if launch.resident > 1 else 192)",
+                "launch.resident == 1 or hopper.main <= 64",
+                "hopper.registers <= (80 if launch.resident > 1 else 176)",
+                (
+                    "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.v if launch.swap else tile.k) // 2 <= 128"
+                ),
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -2823,7 +2834,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -3673,8 +3684,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -3802,11 +3814,19 @@ DESCRIPTION = runtime.Description(
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)) and split.k_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.v_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * bytes_of(T) <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T) <= hopper.room_hopper_1"
-                        " - 4 * launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -4469,14 +4489,14 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
                         " else operands.stride2.w_product_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * tile.k_1) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.v_1 * tile.k_1)"
-                        " * ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
-                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
-                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_product_1 - 1) * tile.k_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.v_1 * tile.k_1) * (((fitted.gemm_split_f32"
+                        " if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m_1 * tile.v_1) *"
+                        " (float((launch.accumulators_product_1 - 1) * tile.k_1) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -4774,23 +4794,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements_2", "tile.m_2 * tile.k_2"),
                 ("estimate.part0_2", "float(M * K * bytes_of(T))"),
                 (
@@ -5149,13 +5169,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -5442,12 +5462,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if stride1.x_masked == 1 else K, stride2.x_masked"
                         " if stride1.x_masked == 1 else stride1.x_masked, bytes.x_masked) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.v * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.m) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.v) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -5599,9 +5620,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.k_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -5744,7 +5771,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.k_1 == 1 or split.k_1 <= launch.steps_hopper_1 // 2"
                     " and split.k_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -7358,8 +7385,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -7487,11 +7515,19 @@ DESCRIPTION = runtime.Description(
                         " and M % 16 == 0 and stride1.t3 % 16 == 0)) and split.k_1 == 1 else 2"
                         " if launch.resident_product_1 and tile.v_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * bytes_of(T) <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T) <= hopper.room_hopper_1"
-                        " - 4 * launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -7709,8 +7745,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.v) == 64"
                         " or (tile.k if launch.swap else tile.v) == 128"
-                        " and ((tile.v if launch.swap else tile.k) == 128"
-                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.v if launch.swap else tile.k) >= 128"
+                        " and (tile.v if launch.swap else tile.k) <= 192"
+                        " and (tile.v if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -7743,10 +7780,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
-                        " * launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
-                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -8112,14 +8154,14 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
                         " else operands.stride2.w_product_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * tile.k_1) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.v_1 * tile.k_1)"
-                        " * ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
-                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
-                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_product_1 - 1) * tile.k_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.v_1 * tile.k_1) * (((fitted.gemm_split_f32"
+                        " if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m_1 * tile.v_1) *"
+                        " (float((launch.accumulators_product_1 - 1) * tile.k_1) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -8417,23 +8459,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements_2", "tile.m_2 * tile.k_2"),
                 ("estimate.part0_2", "float(M * K * bytes_of(T))"),
                 (
@@ -8792,13 +8834,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -9065,7 +9107,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.v if launch.swap else tile.k) // 2 <= 192"
+                ),
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -9187,9 +9234,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.k_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -9243,7 +9296,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -9320,7 +9373,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.k_1 == 1 or split.k_1 <= launch.steps_hopper_1 // 2"
                     " and split.k_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -10991,8 +11044,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -11120,11 +11174,19 @@ DESCRIPTION = runtime.Description(
                         " or stride2.t3_2 == 1 and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0))"
                         " and split.k_1 == 1 else 2 if launch.resident_product_1 and tile.v_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * bytes_of(T) <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T) <= hopper.room_hopper_1"
-                        " - 4 * launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -12100,14 +12162,14 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
                         " else operands.stride2.w_product_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * tile.k_1) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.v_1 * tile.k_1)"
-                        " * ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
-                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
-                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_product_1 - 1) * tile.k_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.v_1 * tile.k_1) * (((fitted.gemm_split_f32"
+                        " if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m_1 * tile.v_1) *"
+                        " (float((launch.accumulators_product_1 - 1) * tile.k_1) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -12405,23 +12467,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements_2", "tile.m_2 * tile.k_2"),
                 ("estimate.part0_2", "float(min(m_slab_length, M) * 8)"),
                 ("estimate.part1_2", "float(m_slab_length * K * bytes_of(T))"),
@@ -12752,13 +12814,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -13053,12 +13115,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(m_slab_length if stride1.x_masked_2 == 1 else K, stride2.x_masked_2"
                         " if stride1.x_masked_2 == 1 else stride1.x_masked_2, bytes.x_masked_2)"
                         " else fitted.gemm_address) + (0.0 + float(tile.v * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.v * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.m) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.v) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -13229,9 +13292,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.k_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -13383,7 +13452,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.k_1 == 1 or split.k_1 <= launch.steps_hopper_1 // 2"
                     " and split.k_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -15226,8 +15295,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                         " or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " and ((tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 128"
-                        " or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 192) else 'no'"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) >= 128"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) <= 192"
+                        " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -15355,11 +15425,19 @@ DESCRIPTION = runtime.Description(
                         " or stride2.t3_2 == 1 and m_slab_length % 16 == 0 and stride1.t3_2 % 16 == 0))"
                         " and split.k_1 == 1 else 2 if launch.resident_product_1 and tile.v_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * bytes_of(T) <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T) <= hopper.room_hopper_1"
-                        " - 4 * launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -15586,8 +15664,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.v) == 64"
                         " or (tile.k if launch.swap else tile.v) == 128"
-                        " and ((tile.v if launch.swap else tile.k) == 128"
-                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.v if launch.swap else tile.k) >= 128"
+                        " and (tile.v if launch.swap else tile.k) <= 128"
+                        " and (tile.v if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -15620,10 +15699,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
-                        " launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
-                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -16302,14 +16386,14 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.w_product_1 if operands.stride2.w_product_1 == 1"
                         " else operands.stride2.w_product_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * tile.k_1) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.v_1 * tile.k_1)"
-                        " * ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64"
-                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
-                        " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_product_1 - 1) * tile.k_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.v_1 * tile.k_1) * (((fitted.gemm_split_f32"
+                        " if (tile.v_1 if launch.swap_product_1 else tile.m_1) >= 64 and config.warps_1 >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m_1 * tile.v_1) *"
+                        " (float((launch.accumulators_product_1 - 1) * tile.k_1) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -16607,23 +16691,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements_2", "tile.m_2 * tile.k_2"),
                 ("estimate.part0_2", "float(min(m_slab_length, M) * 8)"),
                 ("estimate.part1_2", "float(m_slab_length * K * bytes_of(T))"),
@@ -16954,13 +17038,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -17243,7 +17327,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.v if launch.swap else tile.k) // 2 <= 128"
+                ),
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -17367,9 +17456,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.m_1 if launch.swap_hopper_1 else tile.v_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.k_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -17432,7 +17527,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -17509,7 +17604,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.k_1 == 1 or split.k_1 <= launch.steps_hopper_1 // 2"
                     " and split.k_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -19226,8 +19321,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 64"
                         " or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 128"
-                        " and ((tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 192) else 'no'"
+                        " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) >= 128"
+                        " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) <= 192"
+                        " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -19355,11 +19451,19 @@ DESCRIPTION = runtime.Description(
                         " or stride2.t3_3 == 1 and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0))"
                         " and split.k_1 == 1 else 2 if launch.resident_product_1 and tile.m_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * bytes_of(T) <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T) <= hopper.room_hopper_1"
-                        " - 4 * launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -20199,14 +20303,14 @@ DESCRIPTION = runtime.Description(
                         " else M, operands.stride1.x_product_1 if operands.folded2.x_product_1 == 1"
                         " else operands.folded2.x_product_1, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v_1 * tile.k_1) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.m_1 * tile.k_1)"
-                        " * ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64"
-                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
-                        " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_product_1 - 1) * tile.k_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.m_1 * tile.k_1) * (((fitted.gemm_split_f32"
+                        " if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64 and config.warps_1 >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v_1 * tile.m_1) *"
+                        " (float((launch.accumulators_product_1 - 1) * tile.k_1) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -20504,23 +20608,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements_2", "tile.m_2 * tile.k_2"),
                 ("estimate.part0_2", "float(M * K * bytes_of(T))"),
                 (
@@ -20864,13 +20968,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if stride1.x_masked_3 == 1 else K, stride2.x_masked_3"
                         " if stride1.x_masked_3 == 1 else stride1.x_masked_3, bytes.x_masked_3)"
                         " else fitted.gemm_address) + (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dw else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -21173,12 +21277,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(v_slab_length if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.v) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.v) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.v) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.v) / 128.0)) if want_dx else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -21345,9 +21450,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.v_1 if launch.swap_hopper_1 else tile.m_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.k_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -21495,7 +21606,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.k_1 == 1 or split.k_1 <= launch.steps_hopper_1 // 2"
                     " and split.k_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
@@ -23354,8 +23465,9 @@ DESCRIPTION = runtime.Description(
                         "'no' if config.variant_1 == 'product' else 'yes'"
                         " if (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 64"
                         " or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 128"
-                        " and ((tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 128"
-                        " or (tile.v_1 if launch.swap_hopper_1 else tile.m_1) == 192) else 'no'"
+                        " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) >= 128"
+                        " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) <= 192"
+                        " and (tile.v_1 if launch.swap_hopper_1 else tile.m_1) % 64 == 0 else 'no'"
                     ),
                     group="_1",
                 ),
@@ -23483,11 +23595,19 @@ DESCRIPTION = runtime.Description(
                         " or stride2.t3_3 == 1 and v_slab_length % 16 == 0 and stride1.t3_3 % 16 == 0))"
                         " and split.k_1 == 1 else 2 if launch.resident_product_1 and tile.m_1 > 128 else 1)"
                         " if config.variant_1 == 'product'"
-                        " else min(1 if 128 * (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1))"
-                        " * bytes_of(T) <= hopper.room_hopper_1 - 4 * launch.stage_bytes_hopper_1 else 2"
-                        " if 128 * (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
-                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T) <= hopper.room_hopper_1"
-                        " - 4 * launch.stage_bytes_hopper_1 else 4, max(hopper.main_hopper_1 // 64, 1))"
+                        " else min(1 if (hopper.room_hopper_1 - 128 *"
+                        " (hopper.main_hopper_1 + min(hopper.rest_hopper_1, hopper.main_hopper_1)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 2"
+                        " if (hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 2) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 2)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1 >= min((hopper.room_hopper_1 - 128 *"
+                        " (min(hopper.main_hopper_1, hopper.main_hopper_1 // 4) +"
+                        " min(hopper.rest_hopper_1, hopper.main_hopper_1 // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes_hopper_1, 5) else 4, max(hopper.main_hopper_1 // 32, 1))"
                     ),
                     group="_1",
                 ),
@@ -23707,8 +23827,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.m) == 64"
                         " or (tile.k if launch.swap else tile.m) == 128"
-                        " and ((tile.m if launch.swap else tile.k) == 128"
-                        " or (tile.m if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.m if launch.swap else tile.k) >= 128"
+                        " and (tile.m if launch.swap else tile.k) <= 128"
+                        " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -23741,10 +23862,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
-                        " launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
-                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -24296,14 +24422,14 @@ DESCRIPTION = runtime.Description(
                         " else M, operands.stride1.x_product_1 if operands.folded2.x_product_1 == 1"
                         " else operands.folded2.x_product_1, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v_1 * tile.k_1) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.m_1 * tile.k_1)"
-                        " * ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64"
-                        " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
-                        " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_product_1 - 1) * tile.k_1) /"
-                        " 128.0)) + 0.0) / rate.lanes"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.m_1 * tile.k_1) * (((fitted.gemm_split_f32"
+                        " if (tile.m_1 if launch.swap_product_1 else tile.v_1) >= 64 and config.warps_1 >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v_1 * tile.m_1) *"
+                        " (float((launch.accumulators_product_1 - 1) * tile.k_1) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
                 (
@@ -24601,23 +24727,23 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes_hopper_1", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("launch.elements_2", "tile.m_2 * tile.k_2"),
                 ("estimate.part0_2", "float(M * K * bytes_of(T))"),
                 (
@@ -24961,13 +25087,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if stride1.x_masked_3 == 1 else K, stride2.x_masked_3"
                         " if stride1.x_masked_3 == 1 else stride1.x_masked_3, bytes.x_masked_3)"
                         " else fitted.gemm_address) + (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dw else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -25256,7 +25382,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.m if launch.swap else tile.k) // 2 <= 128"
+                ),
                 "tile.v * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -25378,9 +25509,15 @@ DESCRIPTION = runtime.Description(
                     " and (tile.m_1 if launch.swap_hopper_1 else tile.v_1) == 64"
                 ),
                 "config.variant_1 != 'hopper' or config.stages_1 > config.unroll_1",
+                "config.variant_1 != 'hopper' or launch.resident_hopper_1 == 1 or hopper.main_hopper_1 <= 64",
                 (
                     "config.variant_1 != 'hopper' or hopper.registers_hopper_1 <="
                     " (80 if launch.resident_hopper_1 > 1 else 208)"
+                ),
+                (
+                    "config.variant_1 != 'hopper' or (tile.m_1 if launch.swap_hopper_1 else tile.v_1) //"
+                    " ((1 if config.pingpong_1 == 'yes' else 2) * 64) *"
+                    " (tile.v_1 if launch.swap_hopper_1 else tile.m_1) // 2 <= 192"
                 ),
                 "config.variant_1 != 'hopper' or tile.k_1 * launch.bytes_hopper_1 >= 128",
                 "config.variant_1 != 'hopper' or hopper.main_hopper_1 >= 32 * (config.pieces_1 - 1)",
@@ -25439,7 +25576,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.v == 1 or split.v <= launch.steps // 2 and split.v * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -25516,7 +25653,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'hopper' or split.k_1 == 1 or split.k_1 <= launch.steps_hopper_1 // 2"
                     " and split.k_1 * launch.tiles_hopper_1 <= 4 * gpu.sms"
                 ),
-                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 64 * config.pieces_1",
+                "config.variant_1 != 'hopper' or config.pieces_1 == 1 or hopper.main_hopper_1 >= 32 * config.pieces_1",
                 (
                     "config.variant_1 != 'hopper' or config.operands_1 == 'given'"
                     " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"

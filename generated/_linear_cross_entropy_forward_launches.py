@@ -2079,12 +2079,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.k) *"
-                        " ((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.v * tile.k) *"
-                        " ((fitted.gemm_split_f32 if (tile.v if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.v) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.v * tile.k) * (((fitted.gemm_split_f32"
+                        " if (tile.v if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.v) *"
                         " (float((launch.accumulators - 1) * tile.k) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -3049,8 +3050,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.v if launch.swap else tile.m) == 64"
                         " or (tile.v if launch.swap else tile.m) == 128"
-                        " and ((tile.m if launch.swap else tile.v) == 128"
-                        " or (tile.m if launch.swap else tile.v) == 192) else 'no'"
+                        " and (tile.m if launch.swap else tile.v) >= 128"
+                        " and (tile.m if launch.swap else tile.v) <= 128"
+                        " and (tile.m if launch.swap else tile.v) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -3069,8 +3071,9 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 0 <= hopper.room - 4 * launch.stage_bytes else 2"
-                        " if 0 <= hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if hopper.room // launch.stage_bytes >= min(hopper.room // launch.stage_bytes, 5)"
+                        " else 2 if hopper.room // launch.stage_bytes >= min(hopper.room // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -3722,8 +3725,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
@@ -3734,20 +3737,20 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -3775,7 +3778,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.v if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.v if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.m if launch.swap else tile.v) // 2 <= 128"
+                ),
                 "tile.k * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -3810,7 +3818,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"

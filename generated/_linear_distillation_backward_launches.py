@@ -748,13 +748,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * max(fit(K, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * max(fit(K, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 2) * max(fit(K, launch1.depth), 32)) / 128.0)) +"
                         " float(cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)) *"
@@ -773,13 +773,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
                         " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
                         " else fitted.gemm_address) + (0.0 + float(launch1.rows * max(fit(J, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * max(fit(J, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 2) * max(fit(J, launch1.depth), 32)) / 128.0)) + 0.0) /"
                         " rate.lanes"
@@ -1073,13 +1073,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch2.rows * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch2.columns * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch2.rows * launch2.columns) *"
                         " (float((launch2.accumulators - 1) * launch2.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -1369,12 +1369,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
                         " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.v * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.m) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.v) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -2426,8 +2427,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.v) == 64"
                         " or (tile.k if launch.swap else tile.v) == 128"
-                        " and ((tile.v if launch.swap else tile.k) == 128"
-                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.v if launch.swap else tile.k) >= 128"
+                        " and (tile.v if launch.swap else tile.k) <= 192"
+                        " and (tile.v if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -2460,10 +2462,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
-                        " * launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
-                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -2946,13 +2953,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else V, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * max(fit(K, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * max(fit(K, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 2) * max(fit(K, launch1.depth), 32)) / 128.0)) +"
                         " float(cdiv(cdiv(J, max(fit(J, launch1.depth), 32)), launch1.split)) *"
@@ -2971,13 +2978,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(J if operands.stride2.teacher_w == 1 else V, operands.stride1.teacher_w"
                         " if operands.stride2.teacher_w == 1 else operands.stride2.teacher_w, bytes.teacher_w)"
                         " else fitted.gemm_address) + (0.0 + float(launch1.rows * max(fit(J, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * max(fit(J, launch1.depth), 32)) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 2) * max(fit(J, launch1.depth), 32)) / 128.0)) + 0.0) /"
                         " rate.lanes"
@@ -3271,13 +3278,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch2.rows * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch2.columns * launch2.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch2.columns if launch2.swap else launch2.rows) >= 64"
                         " and launch2.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch2.rows * launch2.columns) *"
                         " (float((launch2.accumulators - 1) * launch2.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -3553,8 +3560,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_memory", "1.17"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -3571,20 +3578,20 @@ DESCRIPTION = runtime.Description(
                 ("fitted.gemm_tile_cycles", "2410.0"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("invariance.batch", "M + V"),
                 ("invariance.is_requested", "False"),
             ),
@@ -3595,7 +3602,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.v if launch.swap else tile.k) // 2 <= 192"
+                ),
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -3631,7 +3643,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
@@ -5276,13 +5288,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
                         " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
                         " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
@@ -5302,13 +5314,13 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
                         " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
                         " / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -5611,13 +5623,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -5907,12 +5919,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
                         " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.v * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.m) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.v) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -7420,8 +7433,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.v) == 64"
                         " or (tile.k if launch.swap else tile.v) == 128"
-                        " and ((tile.v if launch.swap else tile.k) == 128"
-                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.v if launch.swap else tile.k) >= 128"
+                        " and (tile.v if launch.swap else tile.k) <= 192"
+                        " and (tile.v if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -7454,10 +7468,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T) <= hopper.room - 4"
-                        " * launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * bytes_of(T) <="
-                        " hopper.room - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -7941,13 +7960,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
                         " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
                         " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
@@ -7967,13 +7986,13 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
                         " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
                         " / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -8276,13 +8295,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -8545,24 +8564,24 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 (
                     "invariance.outgrows_plan",
                     "M * V > 16 * max(M + M + M + M * K + V * K + M * J + V * J + M * K + V * K, 262144)",
@@ -8577,7 +8596,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.v if launch.swap else tile.k) // 2 <= 192"
+                ),
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -8620,7 +8644,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -10940,13 +10964,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
                         " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
                         " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
@@ -10968,13 +10992,13 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
                         " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
                         " / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -11287,13 +11311,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -11598,12 +11622,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(m_slab_length if operands.stride1.x == 1 else K, operands.folded2.x"
                         " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.m) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.v) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.v * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.m) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.v) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.v * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.m) / 128.0)) if want_dw else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -13431,8 +13456,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.v) == 64"
                         " or (tile.k if launch.swap else tile.v) == 128"
-                        " and ((tile.v if launch.swap else tile.k) == 128"
-                        " or (tile.v if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.v if launch.swap else tile.k) >= 128"
+                        " and (tile.v if launch.swap else tile.k) <= 128"
+                        " and (tile.v if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -13465,10 +13491,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
-                        " launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
-                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -14273,13 +14304,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w_1 == 1 else V, operands.stride1.w_1"
                         " if operands.stride2.w_1 == 1 else operands.stride2.w_1, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
                         " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
@@ -14301,13 +14332,13 @@ DESCRIPTION = runtime.Description(
                         " else V, operands.stride1.teacher_w_1 if operands.stride2.teacher_w_1 == 1"
                         " else operands.stride2.teacher_w_1, bytes.teacher_w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.v_1 if launch.swap_1 else tile.m_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.m_1 * tile.v_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
                         " / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -14620,13 +14651,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(V if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dx else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -14888,24 +14919,24 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("invariance.outgrows_plan", "True"),
                 (
                     "slab.step",
@@ -14936,7 +14967,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.v) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.v) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.v if launch.swap else tile.k) // 2 <= 128"
+                ),
                 "tile.m * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -14985,7 +15021,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.m == 1 or split.m <= launch.steps // 2 and split.m * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
@@ -17478,13 +17514,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
                         " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
                         " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
                         " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
@@ -17505,13 +17541,13 @@ DESCRIPTION = runtime.Description(
                         " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
                         " else operands.folded2.teacher_x_1, bytes.teacher_x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
                         " / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -17824,13 +17860,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
                         " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dw else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -18133,12 +18169,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(v_slab_length if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.v) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.v) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.v) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.v) / 128.0)) if want_dx else 0.0) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -19959,8 +19996,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.k if launch.swap else tile.m) == 64"
                         " or (tile.k if launch.swap else tile.m) == 128"
-                        " and ((tile.m if launch.swap else tile.k) == 128"
-                        " or (tile.m if launch.swap else tile.k) == 192) else 'no'"
+                        " and (tile.m if launch.swap else tile.k) >= 128"
+                        " and (tile.m if launch.swap else tile.k) <= 128"
+                        " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -19993,10 +20031,15 @@ DESCRIPTION = runtime.Description(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4 <= hopper.room - 4 *"
-                        " launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 4 <= hopper.room"
-                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 4) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 4) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * 4) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * 4) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -20799,13 +20842,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.folded2.x_1 == 1 else M, operands.stride1.x_1"
                         " if operands.folded2.x_1 == 1 else operands.folded2.x_1, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.m_1 * max(fit(K, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_1 - 2) * max(fit(K, tile.k_1), 32))"
                         " / 128.0)) + float(cdiv(cdiv(J, max(fit(J, tile.k_1), 32)), split.k_1)) *"
                         " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
@@ -20826,13 +20869,13 @@ DESCRIPTION = runtime.Description(
                         " else M, operands.stride1.teacher_x_1 if operands.folded2.teacher_x_1 == 1"
                         " else operands.folded2.teacher_x_1, bytes.teacher_x) else fitted.gemm_address) +"
                         " (0.0 + float(tile.v_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(tile.m_1 * max(fit(J, tile.k_1), 32)) *"
-                        " ((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.m_1 if launch.swap_1 else tile.v_1) >= 64"
                         " and config.warps_1 >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(tile.v_1 * tile.m_1) * (float((launch.accumulators_1 - 2) * max(fit(J, tile.k_1), 32))"
                         " / 128.0)) + 0.0) / rate.lanes"
                     ),
@@ -21145,13 +21188,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(M if operands.stride1.x == 1 else K, operands.folded2.x"
                         " if operands.stride1.x == 1 else operands.stride1.x, bytes.x) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if want_dw else 0.0) + 0.0) /"
                         " rate.lanes"
@@ -21411,24 +21454,24 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("hopper.promotes", "False"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_flat_tile_cycles", "1540.0"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("invariance.outgrows_plan", "True"),
                 (
                     "slab.step",
@@ -21459,7 +21502,12 @@ DESCRIPTION = runtime.Description(
                     " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
                 ),
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.m if launch.swap else tile.k) // 2 <= 128"
+                ),
                 "tile.v * launch.bytes >= 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
                 (
@@ -21507,7 +21555,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.v == 1 or split.v <= launch.steps // 2 and split.v * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or folded2.x == 1"

@@ -41,7 +41,7 @@ def linear_input_gradient(
 
 
 @triton.jit(do_not_specialize=["M"])
-def linear_input_gradient_hopper_align(
+def linear_input_gradient_product_align(
     x_ptr, x_aligned_ptr,
     x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
     i1_tiles, K, M,
@@ -70,7 +70,7 @@ def linear_input_gradient_hopper_align(
 
 
 @triton.jit
-def linear_input_gradient_hopper_align_2(
+def linear_input_gradient_product_align_2(
     w_ptr, w_aligned_ptr,
     w_stride_0, w_stride_1, w_aligned_stride_0, w_aligned_stride_1,
     i1_tiles, N, K,
@@ -96,407 +96,6 @@ def linear_input_gradient_hopper_align_2(
     w_ptrs = w_ptr + kl.multiple_of(i0 * w_stride_0, ALIGN) + i1 * w_stride_1
     w = tl.load(w_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
     tl.store(w_aligned_ptrs, w, i0_mask & i1_mask)
-
-
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "M", "dynamic"])
-def linear_input_gradient_hopper(
-    dy_ptr, x_ptr, w_ptr, bias_ptr, dx_ptr, tile_counter_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, dx_stride_0, dx_stride_1,
-    tile_counter_stride_0,
-    N, x_position_stride, K, dx_position_stride, row_tiles, batch_count, group, M, dynamic,
-    HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, C_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, BLOCK_M: tl.constexpr, C_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_N: tl.constexpr, TMA: tl.constexpr, K_REST: tl.constexpr, K_MAIN: tl.constexpr,
-    TMA_RESULT: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M_2: tl.constexpr,
-    EVEN_C_MAIN: tl.constexpr, EVEN_C_REST: tl.constexpr, EVEN_K_MAIN: tl.constexpr, EVEN_K_REST: tl.constexpr,
-    PINGPONG: tl.constexpr, act: tl.constexpr, HAS_BIAS: tl.constexpr, WEIGHT: tl.constexpr, K_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, C_PIECES: tl.constexpr, EVEN_K: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc, dx_desc,
-):
-    """One warp group loads, and the others compute, working out weights while their products run. Writes dx."""
-    if HEAD_MULTIPLE > 1:
-        (x_stride_0, w_stride_0, dx_stride_0,) = kl.multiples_of(HEAD_MULTIPLE, (x_stride_0, w_stride_0, dx_stride_0,))
-    work_queue = hopper.make_work_queue(INT, 8)
-    q_ring = hopper.make_ring(
-        (
-            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_M, C_MAIN),
-            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_M, C_REST)
-        )
-        if C_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_M, C_MAIN),),
-        TMA_QUERIES, 1
-    )
-    k_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_N, C_MAIN), hopper.allocate(T, STAGES, BLOCK_N, C_REST)) if C_REST
-        else (hopper.allocate(T, STAGES, BLOCK_N, C_MAIN),),
-        TMA, CONSUMERS
-    )
-    v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_N, K_MAIN), hopper.allocate(T, STAGES, BLOCK_N, K_REST)) if K_REST
-        else (hopper.allocate(T, STAGES, BLOCK_N, K_MAIN),),
-        TMA, CONSUMERS
-    )
-    staging = hopper.allocate(T, CONSUMERS, BLOCK_M, BLOCK_K) if TMA_RESULT else ()
-    kl.pdl_wait(OVERLAP)
-    gl.warp_specialize(
-        [
-            (
-                linear_input_gradient_hopper_producer,
-                (
-                    work_queue, q_ring, k_ring, v_ring, x_ptr, w_ptr, tile_counter_ptr, x_stride_0, x_stride_1,
-                    w_stride_0, w_stride_1, N, x_position_stride, K, row_tiles, batch_count, group, M, dynamic, INT,
-                    BLOCK_M_2, BLOCK_N, CONSUMERS, TMA_QUERIES, C_REST, BLOCK_M, C_MAIN, HEAD_MULTIPLE, EVEN_C_MAIN,
-                    EVEN_C_REST, TMA, QUERY_SLOTS, K_REST, K_MAIN, EVEN_K_MAIN, EVEN_K_REST, x_desc, x_rest_desc,
-                    w_desc, w_rest_desc
-                )
-            ),
-            (
-                linear_input_gradient_hopper_consumer,
-                (
-                    0, work_queue, q_ring, k_ring, v_ring, staging, dy_ptr, bias_ptr, dx_ptr, dy_stride_0, dy_stride_1,
-                    bias_stride_0, dx_stride_0, dx_stride_1, N, dx_position_stride, K, BLOCK_N, K_MAIN, PINGPONG,
-                    CONSUMERS, TMA_QUERIES, TMA, BLOCK_M, K_REST, act, INT, HAS_BIAS, T, WEIGHT, K_PIECES, UNDER,
-                    C_PIECES, TMA_RESULT, BLOCK_K, HEAD_MULTIPLE, EVEN_K, dx_desc
-                )
-            ),
-            (
-                linear_input_gradient_hopper_consumer,
-                (
-                    1, work_queue, q_ring, k_ring, v_ring, staging, dy_ptr, bias_ptr, dx_ptr, dy_stride_0, dy_stride_1,
-                    bias_stride_0, dx_stride_0, dx_stride_1, N, dx_position_stride, K, BLOCK_N, K_MAIN, PINGPONG,
-                    CONSUMERS, TMA_QUERIES, TMA, BLOCK_M, K_REST, act, INT, HAS_BIAS, T, WEIGHT, K_PIECES, UNDER,
-                    C_PIECES, TMA_RESULT, BLOCK_K, HEAD_MULTIPLE, EVEN_K, dx_desc
-                )
-            ),
-            (
-                linear_input_gradient_hopper_consumer,
-                (
-                    2, work_queue, q_ring, k_ring, v_ring, staging, dy_ptr, bias_ptr, dx_ptr, dy_stride_0, dy_stride_1,
-                    bias_stride_0, dx_stride_0, dx_stride_1, N, dx_position_stride, K, BLOCK_N, K_MAIN, PINGPONG,
-                    CONSUMERS, TMA_QUERIES, TMA, BLOCK_M, K_REST, act, INT, HAS_BIAS, T, WEIGHT, K_PIECES, UNDER,
-                    C_PIECES, TMA_RESULT, BLOCK_K, HEAD_MULTIPLE, EVEN_K, dx_desc
-                )
-            ),
-        ][: 1 + CONSUMERS],
-        [4, 4, 4][:CONSUMERS],
-        hopper.consumer_registers(CONSUMERS, TMA),
-    )
-
-
-@gluon.jit
-def linear_input_gradient_hopper_producer(
-    work_queue, q_ring, k_ring, v_ring,
-    x_ptr, w_ptr, tile_counter_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1,
-    N, x_position_stride, K, row_tiles, batch_count, group, M, dynamic,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CONSUMERS: tl.constexpr, TMA_QUERIES: tl.constexpr,
-    C_REST: tl.constexpr, BLOCK_M_2: tl.constexpr, C_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
-    EVEN_C_MAIN: tl.constexpr, EVEN_C_REST: tl.constexpr, TMA: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    K_REST: tl.constexpr, K_MAIN: tl.constexpr, EVEN_K_MAIN: tl.constexpr, EVEN_K_REST: tl.constexpr,
-    x_desc, x_rest_desc, w_desc, w_rest_desc,
-):
-    """Finds each tile's keys, and keeps the rings full."""
-    tiles_done = 0
-    steps_done = 0
-    is_behind = False
-    v_offset = tl.cast(0, tl.int64)
-    v_start = tl.cast(0, tl.int64)
-    v_end = tl.cast(0, tl.int64)
-    work = tl.program_id(0)
-    turn = 0
-    while work < row_tiles * batch_count:
-        tile, _ = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
-        row_start = tile * BLOCK_M
-        row_count = tl.cast(M, INT)
-        n_lo = tl.cast(0, INT)
-        n_hi = tl.cast(tl.maximum(N, 0), INT)
-        steps = tl.cdiv(n_hi - n_lo, BLOCK_N)
-
-        # With nothing to see, it takes one step that is all masked.
-        steps = tl.maximum(steps, 1)
-        hopper.post(work_queue, tiles_done, (steps, n_lo, n_hi, row_start, row_count))
-        for CONSUMER in tl.static_range(CONSUMERS):
-            if TMA_QUERIES:
-                query = CONSUMERS * tiles_done + CONSUMER
-                row_start_plus_consumer = row_start + CONSUMER * BLOCK_M_2
-                x_offset = kl.unfold(row_start_plus_consumer, x_stride_0)
-                x_at = hopper.clipped_positions(
-                    x_desc, x_offset, x_position_stride, row_start_plus_consumer, row_count, 0
-                )
-                hopper.tma_load(
-                    q_ring, query, (x_desc, x_rest_desc) if C_REST else (x_desc,),
-                    (
-                        x_at,
-                        hopper.clipped_positions(
-                            x_rest_desc, x_offset, x_position_stride, row_start_plus_consumer, row_count, C_MAIN
-                        )
-                    )
-                    if C_REST else (x_at,)
-                )
-            else:
-                query = CONSUMERS * tiles_done + CONSUMER
-                hopper.wait_free(q_ring, query)
-                row_start_plus_consumer = row_start + CONSUMER * BLOCK_M_2
-                m = row_start_plus_consumer + hopper.lanes(BLOCK_M_2, 0, hopper.copy_layout(C_MAIN), INT)
-                c = hopper.lanes(C_MAIN, 1, hopper.copy_layout(C_MAIN), INT)
-                x_ptrs = x_ptr + (kl.unfold(m, x_stride_0) + c * x_stride_1)
-                m_mask = m < row_count
-                c_mask = (c < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_MAIN
-                hopper.gather(hopper.slot(q_ring, query), x_ptrs, m_mask & c_mask)
-                if C_REST:
-                    m = row_start_plus_consumer + hopper.lanes(BLOCK_M_2, 0, hopper.copy_layout(C_REST), INT)
-                    c_2 = C_MAIN + hopper.lanes(C_REST, 1, hopper.copy_layout(C_REST), INT)
-                    x_ptrs = x_ptr + (kl.unfold(m, x_stride_0) + c_2 * x_stride_1)
-                    m_mask = m < row_count
-                    c_mask_2 = (c_2 < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_REST
-                    hopper.gather(hopper.slot(q_ring, query, 1), x_ptrs, m_mask & c_mask_2)
-                hopper.commit(q_ring, query, False)
-        for step in range(steps):
-            start = n_lo + step * BLOCK_N
-            if TMA:
-                w_at_2 = kl.clipped_rows(w_desc, 0, w_stride_0, start, tl.minimum(n_hi, N), 0)
-                hopper.tma_load(
-                    k_ring, steps_done, (w_desc, w_rest_desc) if C_REST else (w_desc,),
-                    (w_at_2, kl.clipped_rows(w_rest_desc, 0, w_stride_0, start, tl.minimum(n_hi, N), C_MAIN)) if C_REST
-                    else (w_at_2,)
-                )
-                if TMA and QUERY_SLOTS > 1:
-                    if is_behind:
-                        w_at = kl.clipped_rows(w_desc, v_offset, w_stride_0, v_start, v_end, 0)
-                        hopper.tma_load(
-                            v_ring, steps_done - 1, (w_desc, w_rest_desc) if K_REST else (w_desc,),
-                            (w_at, kl.clipped_rows(w_rest_desc, v_offset, w_stride_0, v_start, v_end, K_MAIN)) if K_REST
-                            else (w_at,)
-                        )
-                    v_offset = tl.cast(0, tl.int64)
-                    v_start = tl.cast(start, tl.int64)
-                    v_end = tl.cast(tl.minimum(n_hi, N), tl.int64)
-                    is_behind = True
-                else:
-                    hopper.tma_load(
-                        v_ring, steps_done, (w_desc, w_rest_desc) if K_REST else (w_desc,),
-                        (w_at_2, kl.clipped_rows(w_rest_desc, 0, w_stride_0, start, tl.minimum(n_hi, N), K_MAIN))
-                        if K_REST else (w_at_2,)
-                    )
-            else:
-                hopper.wait_free(k_ring, steps_done)
-                n_key = start + hopper.lanes(BLOCK_N, 0, hopper.copy_layout(C_MAIN), INT)
-                c = hopper.lanes(C_MAIN, 1, hopper.copy_layout(C_MAIN), INT)
-                w_ptrs = w_ptr + (n_key * w_stride_0 + c * w_stride_1)
-                n_key_mask = n_key < n_hi
-                c_mask = (c < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_MAIN
-                hopper.gather(hopper.slot(k_ring, steps_done), w_ptrs, n_key_mask & c_mask)
-                if C_REST:
-                    n_key = start + hopper.lanes(BLOCK_N, 0, hopper.copy_layout(C_REST), INT)
-                    c_2 = C_MAIN + hopper.lanes(C_REST, 1, hopper.copy_layout(C_REST), INT)
-                    w_ptrs = w_ptr + (n_key * w_stride_0 + c_2 * w_stride_1)
-                    n_key_mask = n_key < n_hi
-                    c_mask_2 = (c_2 < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_REST
-                    hopper.gather(hopper.slot(k_ring, steps_done, 1), w_ptrs, n_key_mask & c_mask_2)
-                hopper.commit(k_ring, steps_done, False)
-                hopper.wait_free(v_ring, steps_done)
-                n_key = start + hopper.lanes(BLOCK_N, 0, hopper.copy_layout(K_MAIN), INT)
-                k = hopper.lanes(K_MAIN, 1, hopper.copy_layout(K_MAIN), INT)
-                w_k_ptrs = w_ptr + (n_key * w_stride_0 + k * w_stride_1)
-                n_key_mask = n_key < n_hi
-                k_mask = (k < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_K_MAIN
-                hopper.gather(hopper.slot(v_ring, steps_done), w_k_ptrs, n_key_mask & k_mask)
-                if K_REST:
-                    n_key = start + hopper.lanes(BLOCK_N, 0, hopper.copy_layout(K_REST), INT)
-                    k = K_MAIN + hopper.lanes(K_REST, 1, hopper.copy_layout(K_REST), INT)
-                    w_k_ptrs = w_ptr + (n_key * w_stride_0 + k * w_stride_1)
-                    n_key_mask = n_key < n_hi
-                    k_mask = (k < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_K_REST
-                    hopper.gather(hopper.slot(v_ring, steps_done, 1), w_k_ptrs, n_key_mask & k_mask)
-                hopper.commit(v_ring, steps_done, False)
-            steps_done += 1
-        tiles_done += 1
-        turn += 1
-        work = hopper.next_work(turn, tile_counter_ptr, dynamic)
-    if TMA and QUERY_SLOTS > 1:
-        if is_behind:
-            w_at = kl.clipped_rows(w_desc, v_offset, w_stride_0, v_start, v_end, 0)
-            hopper.tma_load(
-                v_ring, steps_done - 1, (w_desc, w_rest_desc) if K_REST else (w_desc,),
-                (w_at, kl.clipped_rows(w_rest_desc, v_offset, w_stride_0, v_start, v_end, K_MAIN)) if K_REST
-                else (w_at,)
-            )
-    is_behind = False
-
-    # No steps: the round ends.
-    hopper.post(work_queue, tiles_done, (0,))
-
-
-@gluon.jit
-def linear_input_gradient_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, staging,
-    dy_ptr, bias_ptr, dx_ptr,
-    dy_stride_0, dy_stride_1, bias_stride_0, dx_stride_0, dx_stride_1,
-    N, dx_position_stride, K,
-    BLOCK_N: tl.constexpr, K_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
-    TMA_QUERIES: tl.constexpr, TMA: tl.constexpr, BLOCK_M: tl.constexpr, K_REST: tl.constexpr, act: tl.constexpr,
-    INT: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, WEIGHT: tl.constexpr, K_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, C_PIECES: tl.constexpr, TMA_RESULT: tl.constexpr, BLOCK_K: tl.constexpr,
-    HEAD_MULTIPLE: tl.constexpr, EVEN_K: tl.constexpr,
-    dx_desc,
-):
-    """Takes its share of each tile's rows through their keys."""
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_N, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(K_MAIN, 16)
-    tiles_done = 0
-    steps_done = 0
-    if PINGPONG and CONSUMER == CONSUMERS - 1:
-        hopper.give_turn(0)
-    posted = hopper.read(work_queue, tiles_done, 5)
-    query_2 = CONSUMERS * tiles_done + CONSUMER
-    hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
-    hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-    q_2 = hopper.tiles(q_ring, query_2)
-    k_2 = hopper.tiles(k_ring, steps_done)
-    next_qk_2 = hopper.queries_by_keys(q_2, k_2)
-    qk = hopper.wait(0, next_qk_2)
-    while posted[0] > 0:
-        hopper.release(k_ring, steps_done)
-        steps, n_lo, n_hi, row_start, row_count = posted
-        acc = gl.zeros((BLOCK_M, K_MAIN), tl.float32, ACC_LAYOUT)
-        acc_rest = gl.zeros((BLOCK_M, K_REST), tl.float32, hopper.mma_layout(K_REST, 16)) if K_REST else None
-        first_row = row_start + CONSUMER * BLOCK_M
-        m = first_row + hopper.lanes(BLOCK_M, 0, SCORE_LAYOUT, INT)
-        m_unfold = kl.unfold(m, dy_stride_0)
-        n_base_2 = hopper.column_base(n_lo, BLOCK_N, SCORE_LAYOUT)
-        n_2 = n_base_2 + hopper.column_offset(BLOCK_N, SCORE_LAYOUT)
-        m_mask = m < row_count
-        n_mask_2 = n_2 < n_hi
-
-        # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dy_2 = tl.load(dy_ptr + (m_unfold + n_2 * dy_stride_1), m_mask & n_mask_2).to(tl.float32)
-
-        # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
-        bias_2 = tl.load(bias_ptr + n_2 * bias_stride_0, n_mask_2).to(tl.float32) if HAS_BIAS else 0.0
-        z_2 = qk + bias_2 if HAS_BIAS else qk
-
-        # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
-        # gelu_tanh)
-        z_term_3 = kl.fast_sigmoid(z_2) * (1.0 + z_2 * (1.0 - kl.fast_sigmoid(z_2)))
-        z_tanh_2 = libdevice.tanh(0.7978845608028654 * (z_2 + 0.044715 * (z_2 * z_2 * z_2)))
-        z_term_4 = 0.3989422804014327 * z_2
-        z_term_5 = 0.5 * (1.0 + z_tanh_2) + z_term_4 * (1.0 - z_tanh_2 * z_tanh_2) * (1.0 + 0.134145 * z_2 * z_2)
-        z_term_4 *= tl.exp2(-0.5 * z_2 * z_2 * 1.4426950408889634)
-        z_term_4 = z_term_5 if act == "gelu_tanh" else 0.5 * (1.0 + tl.erf(z_2 * 0.7071067811865476)) + z_term_4
-        slope_2 = tl.where(z_2 > 0.0, 1.0, 0.0) if act == "relu" else z_term_3 if act == "silu" else z_term_4
-
-        # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dz_2 = dy_2 if act == "identity" else (dy_2 * slope_2).to(T).to(tl.float32)
-        weight_2 = dz_2
-        if n_lo + BLOCK_N > N:
-            n_hi_minimum = tl.minimum(tl.maximum(N, 0), n_hi)
-            mask = n_2 < n_hi_minimum
-            weight_2 = tl.where(mask, weight_2, 0.0)
-        p_operand = hopper.as_operand(weight_2, WEIGHT, ACC_LAYOUT)
-        query = CONSUMERS * tiles_done + CONSUMER
-        q = hopper.tiles(q_ring, query)
-        n_hi_minimum = tl.minimum(tl.maximum(N, 0), n_hi)
-        for step in range(1, steps):
-            hopper.wait_full(k_ring, steps_done + 1, TMA)
-            if PINGPONG:
-                hopper.take_turn(CONSUMER)
-            k = hopper.tiles(k_ring, steps_done + 1)
-            next_qk = hopper.queries_by_keys(q, k)
-            hopper.wait_full(v_ring, steps_done, TMA)
-            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            if K_REST:
-                pv_rest = hopper.wgmma(
-                    hopper.operand_for(p_operand, hopper.mma_layout(K_REST, 16)), hopper.slot(v_ring, steps_done, 1),
-                    acc_rest
-                )
-            else:
-                pv_rest = None
-            if PINGPONG:
-                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
-            qk = hopper.wait(K_PIECES, next_qk)
-            hopper.release(k_ring, steps_done + 1)
-            start = n_lo + step * BLOCK_N
-            n_base = hopper.column_base(start, BLOCK_N, SCORE_LAYOUT)
-            n = n_base + hopper.column_offset(BLOCK_N, SCORE_LAYOUT)
-            n_mask = n < n_hi
-
-            # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-            dy = tl.load(dy_ptr + (m_unfold + n * dy_stride_1), m_mask & n_mask).to(tl.float32)
-
-            # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
-            bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-            z = qk + bias if HAS_BIAS else qk
-
-            # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
-            # gelu_tanh)
-            slope = kl.fast_sigmoid(z) * (1.0 + z * (1.0 - kl.fast_sigmoid(z)))
-            z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
-            z_term = 0.3989422804014327 * z
-            z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
-            z_term *= tl.exp2(-0.5 * z * z * 1.4426950408889634)
-            z_term = z_term_2 if act == "gelu_tanh" else 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term
-            slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else slope if act == "silu" else z_term
-
-            # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-            dz = dy if act == "identity" else (dy * slope).to(T).to(tl.float32)
-            weight = dz
-            if start + BLOCK_N > N:
-                mask = n < n_hi_minimum
-                weight = tl.where(mask, weight, 0.0)
-            if UNDER:
-                hopper.scheduling_barrier(steps_done)
-            acc = hopper.wait(0, pv, p_operand)
-            if K_REST:
-                acc_rest = hopper.wait(0, pv_rest)
-            hopper.release(v_ring, steps_done)
-            p_operand = hopper.as_operand(weight, WEIGHT, ACC_LAYOUT)
-            steps_done += 1
-        hopper.release(q_ring, query)
-        tiles_done += 1
-        posted = hopper.read(work_queue, tiles_done, 5)
-        if PINGPONG:
-            hopper.take_turn(CONSUMER)
-        hopper.wait_full(v_ring, steps_done, TMA)
-        pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-        if K_REST:
-            pv_rest = hopper.wgmma(
-                hopper.operand_for(p_operand, hopper.mma_layout(K_REST, 16)), hopper.slot(v_ring, steps_done, 1),
-                acc_rest
-            )
-        else:
-            pv_rest = None
-        query = CONSUMERS * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
-        hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-        q = hopper.tiles(q_ring, query)
-        k = hopper.tiles(k_ring, steps_done + 1)
-        next_qk = hopper.queries_by_keys(q, k)
-        if PINGPONG:
-            hopper.give_turn((CONSUMER + 1) % CONSUMERS)
-        acc = hopper.wait(C_PIECES, pv, p_operand)
-        if K_REST:
-            acc_rest = hopper.wait(C_PIECES, pv_rest)
-        hopper.release(v_ring, steps_done)
-        steps_done += 1
-        acc = (hopper.side_by_side(acc, acc_rest) if K_REST else acc)
-        if TMA_RESULT:
-            # dx[m, k] = sum(n: dz * w[n, k])
-            dx_offset = kl.unfold(first_row, dx_stride_0)
-            dx_at = hopper.clipped_positions(dx_desc, dx_offset, dx_position_stride, first_row, row_count, 0)
-            dx = acc.to(T)
-            hopper.tma_store(dx_desc, dx_at, dx, staging.index(CONSUMER))
-        else:
-            # dx[m, k] = sum(n: dz * w[n, k])
-            dx = acc.to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_K)
-            dx = gl.convert_layout(dx, STORE_LAYOUT)
-            m = first_row + hopper.lanes(BLOCK_M, 0, STORE_LAYOUT, INT)
-            k = hopper.lanes(BLOCK_K, 1, STORE_LAYOUT, INT)
-            m_mask = m < row_count
-            k_mask = (k < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_K
-            tl.store(dx_ptr + (kl.unfold(m, dx_stride_0) + k * dx_stride_1), dx, m_mask & k_mask)
-        qk = hopper.wait(0, next_qk)
-    if TMA_RESULT:
-        hopper.finish_stores()
 
 
 @triton.jit(do_not_specialize=["splits", "m_tiles", "n_tiles", "M", "first_n_tile"])
@@ -762,4 +361,277 @@ def linear_input_gradient_product_merge_2(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="696d670c69f7")
+@gluon.jit(do_not_specialize=["splits", "m_tiles", "k_tiles", "M"])
+def linear_input_gradient_hopper_contract(
+    dy_ptr, w_ptr, dx_ptr, partial_ptr, early_ptr,
+    dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    early_stride_0, early_stride_1,
+    K, N, splits, m_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_N: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, w_desc, w_rest_desc, dx_desc, dx_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dx."""
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_N, DY_TRANSPOSED
+    )
+    w_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_N, W_TRANSPOSED)
+    ring = hopper.make_operand_ring(dy_tiles + w_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_input_gradient_hopper_contract_producer,
+                (
+                    ring, K, N, splits, m_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K,
+                    BLOCK_N, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, W_TRANSPOSED, dy_desc, dy_rest_desc, early_desc,
+                    early_rest_desc, w_desc, w_rest_desc
+                )
+            ),
+            (
+                linear_input_gradient_hopper_contract_consumer,
+                (
+                    0, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED,
+                    MAIN, REST, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                )
+            ),
+            (
+                linear_input_gradient_hopper_contract_consumer,
+                (
+                    1, ring, w_tiles, dy_tiles, dx_ptr, partial_ptr, dx_stride_0, dx_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, K, N, splits, m_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_M, BACKS_LEFT, BLOCK_K, BLOCK_N, STACKED,
+                    MAIN, REST, UNROLL, W_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dx_desc, dx_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_input_gradient_hopper_contract_producer(
+    ring,
+    K, N, splits, m_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, w_desc, w_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_N):
+            dy_at = hopper.part_coordinates(
+                (), m_start, k_tile, (BLOCK_M,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            w_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], W_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (
+                    (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] if dy_desc is not None
+                    else (early_desc, early_rest_desc)[:1 if not SWAP else PARTS]
+                )
+                + (w_desc, w_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + w_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_input_gradient_hopper_contract_consumer(
+    CONSUMER: tl.constexpr, ring, w_tiles, dy_tiles,
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, N, splits, m_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, W_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dx_desc, dx_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dx_staging = hopper.allocate_staging((dx_desc, dx_rest_desc)[:PARTS]) if dx_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * m_tiles * k_tiles, tl.num_programs(0)):
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % parts
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, N, split, splits, BLOCK_N, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dx[m, k] = sum(n: dz * w[n, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_N, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_N):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, w_tiles, (HALF * STACKED + stack) * 64, W_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, w_tiles, W_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        m_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        m_out_mask = m_out < M
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            m_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            m_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        m_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        m_moved_mask = m_moved < M
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dx[m, k] = sum(n: dz * w[n, k])
+                        if dx_desc is not None:
+                            hopper.tma_store(
+                                (dx_desc, dx_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dx_staging[subtile % PARTS]
+                            )
+                        else:
+                            dx_ptrs = dx_ptr + kl.unfold(m_moved, dx_stride_0) + k_moved * dx_stride_1
+                            dx_mask = m_moved_mask & k_moved_mask
+                            tl.store(
+                                dx_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dx_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_N)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "splits"])
+def linear_input_gradient_hopper_contract_merge(
+    dx_ptr, partial_ptr,
+    dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, m_tiles, k_tiles, M, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dx."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    k_start = k_tile * BLOCK_K
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, splits, tl.float32)
+
+    # dx[m, k] = sum(n: dz * w[n, k])
+    tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="8b34e1bd39e5")

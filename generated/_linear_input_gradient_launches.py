@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="696d670c69f7",
+    digest="8b34e1bd39e5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,574 +24,6 @@ DESCRIPTION = runtime.Description(
     ),
     multiplied=("T",),
     variants=(
-        runtime.Variant(
-            name="hopper",
-            digest="30822bbd93bf",
-            applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 'f32' == T and K >= 16 and K <= 256"
-                " and (1 if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else aligned.x)"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else stride1.x) == 1"
-                " and (((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x) % 16 == 0"
-                " and K % 16 == 0 or (8 if K % 16 != 0 and K % 8 == 0"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x) % 8 == 0"
-                " and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) % 8 == 0"
-                " and folded2.dx % 8 == 0 else 1) > 1)"
-                " and (1 if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w)"
-                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w) == 1"
-                " and (((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) % 16 == 0"
-                " and K % 16 == 0 or (8 if K % 16 != 0 and K % 8 == 0"
-                " and ((cdiv(K, 16) * 16 if M > 1 else 0)"
-                " if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x) % 8 == 0"
-                " and ((cdiv(K, 16) * 16 if N > 1 else 0)"
-                " if not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w) % 8 == 0"
-                " and folded2.dx % 8 == 0 else 1) > 1) and K <= 1024"
-                " and K <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-            ),
-            preferred="max(M, 1) > 64 and max(N, 1) > 32",
-            knobs=(
-                runtime.Knob(
-                    "operands",
-                    ("given", "aligned"),
-                    (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 'f32' == T"
-                        " and K >= 16 and K <= 256 and aligned.x and stride1.x == 1"
-                        " and (folded2.x % 16 == 0 and K % 16 == 0"
-                        " or (8 if K % 16 != 0 and K % 8 == 0 and folded2.x % 8 == 0 and stride2.w % 8 == 0"
-                        " and folded2.dx % 8 == 0 else 1) > 1) and aligned.w and stride1.w == 1"
-                        " and (stride2.w % 16 == 0 and K % 16 == 0"
-                        " or (8 if K % 16 != 0 and K % 8 == 0 and folded2.x % 8 == 0 and stride2.w % 8 == 0"
-                        " and folded2.dx % 8 == 0 else 1) > 1) and K <= 1024"
-                        " and K <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) else 'aligned'"
-                    ),
-                    alternatives=(
-                        (
-                            "'aligned' if not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                            " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 'f32' == T and K >= 16"
-                            " and K <= 256 and aligned.x and stride1.x == 1"
-                            " and (folded2.x % 16 == 0 and K % 16 == 0"
-                            " or (8 if K % 16 != 0 and K % 8 == 0 and folded2.x % 8 == 0 and stride2.w % 8 == 0"
-                            " and folded2.dx % 8 == 0 else 1) > 1) and aligned.w and stride1.w == 1"
-                            " and (stride2.w % 16 == 0 and K % 16 == 0"
-                            " or (8 if K % 16 != 0 and K % 8 == 0 and folded2.x % 8 == 0 and stride2.w % 8 == 0"
-                            " and folded2.dx % 8 == 0 else 1) > 1) and K <= 1024"
-                            " and K <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) else 'aligned'"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (128, 192),
-                    "128",
-                    alternatives=(
-                        "192 if stream.width <= 64 else 128",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.n",
-                    (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
-                ),
-                runtime.Knob(
-                    "stages",
-                    (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.n <= 64 else 2",
-                ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
-                runtime.Knob(
-                    "grid",
-                    ("static", "dynamic"),
-                    (
-                        "'dynamic' if tiles(M, tile.m) > 2 * gpu.sms and stream.mean_seen + 64 < stream.most_seen"
-                        " else 'static'"
-                    ),
-                    is_fragile=True,
-                ),
-                runtime.Knob("group", (1, 8, 64, 512), "1"),
-                runtime.Knob(
-                    "loads",
-                    ("pointers", "tma"),
-                    "'tma' if stream.allows_tma and tile.m >= 64 else 'pointers'",
-                ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-            ),
-            estimate=(
-                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0.0) +"
-                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
-                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
-                " ((fitted.stream_hopper_launch + estimate.part1 *"
-                " (fitted.stream_hopper_tile + float(tile.m) *"
-                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
-                " else fitted.stream_hopper_store) + float(tile.n) * fitted.stream_hopper_first_step) / rate.lanes) +"
-                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
-                " rate.clock + overlapped(0.0 + estimate.part5 * (estimate.part9 * fitted.stream_hopper_wgmma) /"
-                " rate.clock, estimate.part5 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
-                " estimate.part5 * ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 *"
-                " fitted.stream_consumer_lanes) * 64.0 / float(tile.m) + fitted.stream_consumer_step +"
-                " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)) / rate.clock, estimate.part5 *"
-                " (float(tile.n * (estimate.part11 + estimate.part11 + min(tile.m, stream.rows) * bytes_of(T))) *"
-                " fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.n * stream.widened) *"
-                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part5 *"
-                " (float(tile.m * tile.n) * ((0.0 if stride1.dy == 1 else 1.0) * fitted.stream_narrow"
-                " if (0 if stride1.dy == 1 else 1) > 0 else 1.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
-                " rate.clock, float(stream.rows * (estimate.part11 + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * (estimate.part11 + estimate.part11)) /"
-                " rate.memory))"
-            ),
-            terms=(
-                ("aligned.x_aligned", "True"),
-                ("bytes.x_aligned", "bytes_of(T)"),
-                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
-                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                ("aligned.w_aligned", "True"),
-                ("bytes.w_aligned", "bytes_of(T)"),
-                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
-                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
-                (
-                    "operands.aligned.x",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else aligned.x"
-                    ),
-                ),
-                (
-                    "operands.span.x",
-                    (
-                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else span.x"
-                    ),
-                ),
-                (
-                    "operands.folded2.x",
-                    (
-                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else folded2.x"
-                    ),
-                ),
-                (
-                    "operands.stride1.x",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else stride1.x"
-                    ),
-                ),
-                (
-                    "operands.aligned.w",
-                    (
-                        "1 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else aligned.w"
-                    ),
-                ),
-                (
-                    "operands.span.w",
-                    (
-                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else span.w"
-                    ),
-                ),
-                (
-                    "operands.stride2.w",
-                    (
-                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride2.w"
-                    ),
-                ),
-                (
-                    "operands.stride1.w",
-                    (
-                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else stride1.w"
-                    ),
-                ),
-                ("stream.rows", "max(M, 1)"),
-                ("stream.columns", "max(N, 1)"),
-                (
-                    "stream.head_multiple",
-                    (
-                        "8 if K % 16 != 0 and K % 8 == 0 and operands.folded2.x % 8 == 0"
-                        " and operands.stride2.w % 8 == 0 and folded2.dx % 8 == 0 else 1"
-                    ),
-                ),
-                ("stream.width", "main_tile(K, 32 // bytes_of(T)) + rest_tile(K, 32 // bytes_of(T))"),
-                ("stream.query_bytes", "2 * (main_tile(K, 32 // bytes_of(T)) + rest_tile(K, 32 // bytes_of(T)))"),
-                (
-                    "stream.key_bytes",
-                    (
-                        "2 * (main_tile(K, 32 // bytes_of(T)) + rest_tile(K, 32 // bytes_of(T))) + 2 *"
-                        " (main_tile(K, 32 // bytes_of(T)) + rest_tile(K, 32 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "stream.allows_tma",
-                    (
-                        "gpu.tma and operands.aligned.w and operands.stride1.w == 1 and K > 0"
-                        " and describable(256, operands.stride2.w, bytes.w)"
-                        " and (operands.span.w + 256 * operands.stride2.w) * bytes.w < 17179869184"
-                        " and (operands.span.w * bytes.w >= 262144 or gpu.capability <= 90)"
-                    ),
-                ),
-                ("stream.widened", "0"),
-                (
-                    "stream.query_slots",
-                    (
-                        "min(2, (gpu.shared_bytes - 2048 - tile.n *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.m *"
-                        " min(max(next_power_of_2(K), 16), 128)) // (tile.m * stream.query_bytes))"
-                    ),
-                ),
-                (
-                    "stream.tma_queries",
-                    (
-                        "config.loads == 'tma' and operands.aligned.x and operands.stride1.x == 1 and K > 0"
-                        " and describable(256, operands.folded2.x, bytes.x) and describable(1, 0, bytes.x)"
-                        " and operands.folded2.x * bytes.x % 16 == 0"
-                        " and (operands.span.x + 256 * operands.folded2.x) * bytes.x < 17179869184"
-                        " and (operands.span.x * bytes.x >= 262144 or gpu.capability <= 90) and K * bytes.x % 16 == 0"
-                    ),
-                ),
-                (
-                    "stream.tma_result",
-                    (
-                        "config.loads == 'tma' and aligned.dx and stride1.dx == 1 and K > 0"
-                        " and describable(256, folded2.dx, bytes.dx) and describable(1, 0, bytes.dx)"
-                        " and folded2.dx * bytes.dx % 16 == 0"
-                        " and (span.dx + 256 * folded2.dx) * bytes.dx < 17179869184"
-                        " and (span.dx * bytes.dx >= 262144 or gpu.capability <= 90) and K * bytes.dx % 16 == 0"
-                        " and tile.m * (stream.query_slots * stream.query_bytes + max(next_power_of_2(K), 16) *"
-                        " bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.n *"
-                        " (config.stages * stream.key_bytes + 2 * stream.widened)"
-                    ),
-                ),
-                ("stream.consumers", "tile.m // 64"),
-                ("stream.works", "tiles(M, tile.m)"),
-                ("stream.first_row_sees", "max(min(max(N, 0), stream.columns), 1)"),
-                ("stream.middle_row_sees", "max(min(max(N, 0), stream.columns), 1)"),
-                ("stream.last_row_sees", "max(min(max(N, 0), stream.columns), 1)"),
-                (
-                    "stream.mean_seen",
-                    (
-                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
-                        " stream.middle_row_sees) // 4"
-                    ),
-                ),
-                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
-                ("estimate.part0", "not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"),
-                (
-                    "estimate.part1",
-                    (
-                        "max(float(max(tiles(stream.rows, tile.m), 1)) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen"
-                        " else float(cdiv(max(tiles(stream.rows, tile.m), 1), gpu.sms))"
-                    ),
-                ),
-                ("estimate.part2", "min(tile.m, stream.rows) if stream.most_seen < stream.columns else 0"),
-                ("estimate.part3", "float(cdiv(min(stream.most_seen + estimate.part2, stream.columns), tile.n))"),
-                (
-                    "estimate.part4",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(tile.m, stream.rows), tile.n) + estimate.part2) / 2.0) / float(tile.n),"
-                        " estimate.part3) / 1.0, 1.0) if stream.mean_seen + 64 < stream.most_seen else estimate.part3"
-                    ),
-                ),
-                (
-                    "estimate.part5",
-                    (
-                        "max((estimate.part1 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part4, estimate.part3)"
-                    ),
-                ),
-                ("estimate.part6", "main_tile(K, 32 // bytes_of(T))"),
-                ("estimate.part7", "rest_tile(K, 32 // bytes_of(T))"),
-                ("estimate.part8", "(estimate.part6 + estimate.part7) * (6 if bytes_of(T) == 4 else 1)"),
-                (
-                    "estimate.part9",
-                    (
-                        "float(2 * tile.m * (max(tile.n, 32 + tile.n // 2) * estimate.part8 + tile.n *"
-                        " estimate.part8)) / rate.mma * float(stream.key_bytes) /"
-                        " float(2 * (estimate.part6 + estimate.part7 + estimate.part6 + estimate.part7))"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "(float(tile.m * tile.n) * (float(1 if act == 'identity'"
-                        " else 3 + (2 + (1 if given.bias else 0) if act == 'relu'"
-                        " else 20 + (1 if given.bias else 0) if act == 'silu' else 36 + (1 if given.bias else 0)"
-                        " if act == 'gelu_tanh' else 42 + (1 if given.bias else 0))) * fitted.stream_score + 1.0 *"
-                        " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part4, 1.0) + 1.0 + 0.0 * fitted.stream_softmax) + float(tile.m * tile.n) *"
-                        " fitted.stream_hopper_maximum) / rate.lanes"
-                    ),
-                ),
-                ("estimate.part11", "bytes_of(T) * min(K, estimate.part6 + estimate.part7)"),
-                ("fitted.planner_copy_launch", "2500.0"),
-                ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "6880.0"),
-                ("fitted.stream_hopper_tile", "31.5"),
-                ("fitted.stream_hopper_tma_store", "13.4"),
-                ("fitted.stream_hopper_store", "17.5"),
-                ("fitted.stream_hopper_first_step", "0.336"),
-                ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "6300.0"),
-                ("fitted.stream_hopper_wgmma", "0.888"),
-                ("fitted.stream_hopper_lanes", "2.44"),
-                ("fitted.stream_consumer_mma", "1.04"),
-                ("fitted.stream_consumer_lanes", "0.93"),
-                ("fitted.stream_consumer_step", "767.0"),
-                ("fitted.stream_bias_latency", "505.0"),
-                ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.09"),
-                ("fitted.stream_hopper_widening", "15.4"),
-                ("fitted.stream_narrow", "123.0"),
-                ("fitted.stream_unaligned_bias", "62.0"),
-                ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_score", "0.421"),
-                ("fitted.stream_mask", "1.31"),
-                ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_hopper_maximum", "1.05"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "1 <= stream.query_slots",
-                "2 * stream.width + 3 * tile.n <= (896 if stream.consumers == 2 else 544)",
-                "config.loads == 'pointers' or stream.allows_tma",
-                (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 'f32' == T and K >= 16 and K <= 256"
-                    " and operands.aligned.x and operands.stride1.x == 1"
-                    " and (operands.folded2.x % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.w and operands.stride1.w == 1"
-                    " and (operands.stride2.w % 16 == 0 and K % 16 == 0 or stream.head_multiple > 1) and K <= 1024"
-                    " and K <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
-                ),
-            ),
-            sensible=(
-                "stream.rows >= 32",
-                "tile.n >= 64 or stream.width > 128",
-                "config.group == 1 or config.group < 8",
-                (
-                    "config.operands == 'given' or not"
-                    " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    " or not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                ),
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "x_aligned",
-                    "T",
-                    ("M", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="x",
-                ),
-                runtime.Tensor(
-                    "w_aligned",
-                    "T",
-                    ("N", "cdiv(K, 16) * 16"),
-                    role="scratch",
-                    exists=(
-                        "config.operands == 'aligned' and not"
-                        " (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0)"
-                    ),
-                    strides=("cdiv(K, 16) * 16", "1"),
-                    otherwise="w",
-                ),
-                runtime.Tensor(
-                    "tile_counter",
-                    "i32",
-                    ("1",),
-                    role="scratch",
-                    exists="config.grid == 'dynamic'",
-                    cleared="True",
-                    otherwise="redo_flags",
-                ),
-                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="False"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "linear_input_gradient_hopper_align",
-                    programs=(
-                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.x and stride1.x == 1 and folded2.x * bytes.x % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "x_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "K",
-                        "M",
-                        "dtype(call.int)",
-                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
-                        (
-                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_hopper_align_2",
-                    programs=(
-                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
-                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
-                        " if config.operands == 'aligned'"
-                        " and not (aligned.w and stride1.w == 1 and stride2.w * bytes.w % 16 == 0) else 0"
-                    ),
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("w", "w_aligned"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
-                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
-                        (
-                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
-                            " and cdiv(K, 16) * 16 % 2 == 1"
-                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
-                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
-                        ),
-                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
-                        "config.overlap",
-                        "gpu.sms * 16",
-                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
-                    ),
-                ),
-                runtime.Launch(
-                    "linear_input_gradient_hopper",
-                    programs="min(tiles(M, tile.m), gpu.sms)",
-                    warps="4",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x_aligned", "w_aligned", "bias", "dx", "tile_counter"),
-                    scalars=(),
-                    values=(
-                        "N",
-                        "operands.folded2.x",
-                        "K",
-                        "folded2.dx",
-                        "tiles(M, tile.m)",
-                        "1",
-                        "config.group",
-                        "M",
-                        "1 if config.grid == 'dynamic' else 0",
-                        "stream.head_multiple",
-                        "dtype(call.int)",
-                        "rest_tile(K, 32 // bytes_of(T))",
-                        "dtype(T)",
-                        "stream.consumers",
-                        "stream.query_slots",
-                        "64",
-                        "main_tile(K, 32 // bytes_of(T))",
-                        "stream.tma_queries",
-                        "config.stages",
-                        "tile.n",
-                        "config.loads == 'tma'",
-                        "rest_tile(K, 32 // bytes_of(T))",
-                        "main_tile(K, 32 // bytes_of(T))",
-                        "stream.tma_result",
-                        "max(next_power_of_2(K), 16)",
-                        "config.overlap",
-                        "tile.m",
-                        "main_tile(K, 32 // bytes_of(T)) <= K",
-                        "main_tile(K, 32 // bytes_of(T)) + rest_tile(K, 32 // bytes_of(T)) <= K",
-                        "main_tile(K, 32 // bytes_of(T)) <= K",
-                        "main_tile(K, 32 // bytes_of(T)) + rest_tile(K, 32 // bytes_of(T)) <= K",
-                        "config.pingpong == 'on'",
-                        "act",
-                        "given.bias",
-                        "dtype(T if T == 'f16' or T == 'bf16' else 'f16')",
-                        "min(main_tile(K, 32 // bytes_of(T)), 1) + min(rest_tile(K, 32 // bytes_of(T)), 1)",
-                        "config.weights == 'under'",
-                        "min(main_tile(K, 32 // bytes_of(T)), 1) + min(rest_tile(K, 32 // bytes_of(T)), 1)",
-                        "max(next_power_of_2(K), 16) <= K",
-                    ),
-                    descriptors=(
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="stream.tma_queries and main_tile(K, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "K"),
-                            strides=(
-                                "17179869168 // bytes.x", "16 // bytes.x", "operands.folded2.x", "0",
-                                "operands.stride1.x",
-                            ),
-                            block=("1", "1", "64", "1", "main_tile(K, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "x_aligned",
-                            when="stream.tma_queries and rest_tile(K, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "64", "1", "K"),
-                            strides=(
-                                "17179869168 // bytes.x", "16 // bytes.x", "operands.folded2.x", "0",
-                                "operands.stride1.x",
-                            ),
-                            block=("1", "1", "64", "1", "rest_tile(K, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="config.loads == 'tma' and main_tile(K, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "tile.n", "K"),
-                            strides=(
-                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w",
-                            ),
-                            block=("1", "1", "tile.n", "main_tile(K, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "w_aligned",
-                            when="config.loads == 'tma' and rest_tile(K, 32 // bytes_of(T)) > 0",
-                            shape=("1073741825", "2147483647", "tile.n", "K"),
-                            strides=(
-                                "17179869168 // bytes.w", "16 // bytes.w", "operands.stride2.w", "operands.stride1.w",
-                            ),
-                            block=("1", "1", "tile.n", "rest_tile(K, 32 // bytes_of(T))"),
-                            offset="0",
-                        ),
-                        runtime.Descriptor(
-                            "dx",
-                            when="stream.tma_result",
-                            shape=("1073741825", "2147483647", "64", "1", "K"),
-                            strides=("17179869168 // bytes.dx", "16 // bytes.dx", "folded2.dx", "0", "stride1.dx"),
-                            block=("1", "1", "64", "1", "max(next_power_of_2(K), 16)"),
-                            offset="0",
-                        ),
-                    ),
-                    options=(
-                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
-                    ),
-                ),
-            ),
-            is_portable=False,
-        ),
         runtime.Variant(
             name="product",
             digest="3eec43b24172",
@@ -1107,13 +539,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
                         " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(launch1.rows * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
                         " float(launch1.columns * launch1.depth) *"
-                        " ((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
                         " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) +"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
                         " float(launch1.rows * launch1.columns) *"
                         " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
                         " + 0.0) / rate.lanes"
@@ -1454,12 +886,13 @@ DESCRIPTION = runtime.Description(
                         " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
                         " if operands.stride1.w == 1 else operands.stride1.w, bytes.w) else fitted.gemm_address) +"
                         " (0.0 + float(tile.m * tile.n) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
+                        " (((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
                         " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + float(tile.k * tile.n) *"
-                        " ((fitted.gemm_split_f32 if (tile.k if launch.swap else tile.m) >= 64"
-                        " and config.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
-                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0)) + float(tile.m * tile.k) *"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(tile.k * tile.n) * (((fitted.gemm_split_f32"
+                        " if (tile.k if launch.swap else tile.m) >= 64 and config.warps >= 4"
+                        " else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2 else fitted.gemm_staging"
+                        " if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) + float(tile.m * tile.k) *"
                         " (float((launch.accumulators - 1) * tile.n) / 128.0)) + 0.0) / rate.lanes"
                     ),
                 ),
@@ -1611,7 +1044,7 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "linear_input_gradient_hopper_align",
+                    "linear_input_gradient_product_align",
                     programs=(
                         "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
                         " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
@@ -1643,7 +1076,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "linear_input_gradient_hopper_align_2",
+                    "linear_input_gradient_product_align_2",
                     programs=(
                         "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
                         " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
@@ -2049,6 +1482,1396 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
             ),
+        ),
+        runtime.Variant(
+            name="hopper_contract",
+            digest="da4d56fc6705",
+            applies=(
+                "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
+                " and act != 'identity' and (N if M > 1 else 0) == 1))"
+                " and (gpu.tma and act == 'identity' and aligned.dy"
+                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1 and (M if folded2.dy == 1 else N) > 0"
+                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity'"
+                " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
+                " and (M if (N if M > 1 else 0) == 1 else N) > 0"
+                " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0)"
+                " if (N if M > 1 else 0) == 1 else N if M > 1 else 0, bytes_of(T)))"
+                " and (bytes_of(T) == 2 or not (gpu.tma"
+                " and ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1)) and gpu.tma"
+                " and (1 if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else aligned.w)"
+                " and (((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w) == 1"
+                " and (K if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else N) > 0"
+                " and describable(N if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1"
+                " else K, ((cdiv(K, 16) * 16 if N > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride2.w)"
+                " if ((1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w) == 1 else (1 if cdiv(K, 16) * 16 > 1 else 0)"
+                " if not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                " and stride1.w * bytes.w % 16 == 0)) else stride1.w, bytes.w)"
+            ),
+            preferred="M > 64",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1"
+                        " or gpu.tma and act != 'identity' and (N if M > 1 else 0) == 1))"
+                        " and (gpu.tma and act == 'identity' and aligned.dy"
+                        " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                        " and (M if folded2.dy == 1 else N) > 0"
+                        " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                        " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity'"
+                        " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
+                        " and (M if (N if M > 1 else 0) == 1 else N) > 0"
+                        " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0)"
+                        " if (N if M > 1 else 0) == 1 else N if M > 1 else 0, bytes_of(T)))"
+                        " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and gpu.tma and aligned.w"
+                        " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                        " and (K if stride1.w == 1 else N) > 0"
+                        " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                        " else stride1.w, bytes.w) else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.x and"
+                            " (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                            " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                            " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                            " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)) else 'given'"
+                            " if gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1"
+                            " or gpu.tma and act != 'identity' and (N if M > 1 else 0) == 1))"
+                            " and (gpu.tma and act == 'identity' and aligned.dy"
+                            " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                            " and (M if folded2.dy == 1 else N) > 0"
+                            " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                            " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity'"
+                            " and ((N if M > 1 else 0) if (N if M > 1 else 0) == 1 else 1 if N > 1 else 0) == 1"
+                            " and (M if (N if M > 1 else 0) == 1 else N) > 0"
+                            " and describable(N if (N if M > 1 else 0) == 1 else M, (1 if N > 1 else 0)"
+                            " if (N if M > 1 else 0) == 1 else N if M > 1 else 0, bytes_of(T)))"
+                            " and (bytes_of(T) == 2 or not (gpu.tma and stride1.w == 1)) and gpu.tma and aligned.w"
+                            " and (stride1.w if stride1.w == 1 else stride2.w) == 1"
+                            " and (K if stride1.w == 1 else N) > 0"
+                            " and describable(N if stride1.w == 1 else K, stride2.w if stride1.w == 1"
+                            " else stride1.w, bytes.w) else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    "fit(max(launch.height, 8), 128)",
+                    alternatives=(
+                        "fit(max(launch.height, 8), 128 if launch.height > 512 else 64)",
+                        "fit(max(launch.height, 8), 256)",
+                        (
+                            "min(next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) // 2 +"
+                            " next_power_of_2(max((min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height) - next_power_of_2(max(min(cdiv(launch.height, 4), 96)"
+                            " if launch.height > 256 else launch.height, 8)) // 2, 16))"
+                            " if next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)) > 64 else"
+                            " next_power_of_2(max(min(cdiv(launch.height, 4), 96) if launch.height > 256"
+                            " else launch.height, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.k",
+                    (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256),
+                    (
+                        "max(next_power_of_2(min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                        " if not (tile.m == 128 or tile.m == 256)"
+                        " else min(128, 128 if tile.m > 128"
+                        " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                        " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                        " if next_power_of_2(max(launch.width, 8)) > 64"
+                        " else next_power_of_2(max(launch.width, 8)), 256)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(next_power_of_2(min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)))), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(256, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64 else next_power_of_2(max(launch.width, 8)))"
+                        ),
+                        (
+                            "max(next_power_of_2(min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(192, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(160, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                        (
+                            "max(next_power_of_2(min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)), 128)"
+                            " if not (tile.m == 128 or tile.m == 256)"
+                            " else min(144, 128 if tile.m > 128"
+                            " else 256, next_power_of_2(max(launch.width, 8)) // 2 +"
+                            " next_power_of_2(max(launch.width - next_power_of_2(max(launch.width, 8)) // 2, 16))"
+                            " if next_power_of_2(max(launch.width, 8)) > 64"
+                            " else next_power_of_2(max(launch.width, 8)), 256)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if not (tile.m == 128 or tile.m == 256) else 'no'"),
+                runtime.Knob(
+                    "pingpong",
+                    ("no", "yes"),
+                    (
+                        "'yes' if (tile.k if launch.swap else tile.m) == 64"
+                        " or (tile.k if launch.swap else tile.m) == 128"
+                        " and (tile.m if launch.swap else tile.k) >= 128"
+                        " and (tile.m if launch.swap else tile.k) <= 192"
+                        " and (tile.m if launch.swap else tile.k) % 64 == 0 else 'no'"
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.n",
+                    (64, 128, 256),
+                    (
+                        "(2 if (tile.m if launch.swap else tile.k) *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)) <= 32"
+                        " and launch.length >= 512 else 1) * 128 // launch.bytes"
+                    ),
+                ),
+                runtime.Knob(
+                    "split.n",
+                    (1, 2, 3, 4, 6, 8, 12, 16, 32, 64),
+                    "1",
+                    alternatives=(
+                        (
+                            "max(fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64),"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64)), 3 *"
+                            " fit(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3,"
+                            " min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) // 3) *"
+                            " int(min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) >= 3)"
+                            " if min(gpu.sms // max(launch.tiles, 1), launch.steps // 2, 64) < 16 else 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("grid", ("persistent", "paired"), "'persistent'"),
+                runtime.Knob("unroll", (1, 2), "1"),
+                runtime.Knob(
+                    "pieces",
+                    (1, 2, 4),
+                    (
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * bytes_of(T)) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * bytes_of(T)) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * bytes_of(T)) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * bytes_of(T)) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4, 5, 6, 7, 8),
+                    "max((hopper.room - launch.result_bytes) // launch.stage_bytes, 2)",
+                ),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(N * K) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and (not (aligned.w and (estimate.part0 or bytes_of(T) > 1 and stride2.w == 1 and estimate.part1))"
+                " or not (aligned.w and (estimate.part0 or stride2.w == 1 and estimate.part1))) else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped(estimate.gemm1.turns * estimate.gemm1.tile / rate.clock, fitted.gemm_memory *"
+                " (0.0 + estimate.part2 + estimate.part3 + 1.0 * float(N * K * bytes_of(T)) + estimate.part4) /"
+                " rate.memory) if act != 'identity' else 0.0) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * launch1.split * launch1.batches * launch1.height * launch1.width) / rate.l2"
+                " if launch1.split > 1 and act != 'identity' else 0.0) +"
+                " (fitted.gemm_launch_cycles / rate.clock +"
+                " overlapped((fitted.gemm_hopper_start_cycles +"
+                " (estimate.gemm.turns - fitted.gemm_hopper_idle *"
+                " (estimate.gemm.turns - estimate.gemm.tiles * float(split.n) / float(gpu.sms))) * estimate.gemm.tile)"
+                " / rate.clock, fitted.gemm_hopper_memory *"
+                " (0.0 + estimate.part2 + estimate.part4 + 1.0 * float(min(K * N, N * K) * bytes_of(T)) +"
+                " estimate.part3) / rate.memory)) +"
+                " (fitted.gemm_merge_cycles / rate.clock + fitted.gemm_partial_traffic *"
+                " float(4 * split.n * launch.batches * launch.height * launch.width) / rate.l2 if split.n > 1 else 0.0)"
+            ),
+            terms=(
+                ("aligned.x_aligned", "True"),
+                ("bytes.x_aligned", "bytes_of(T)"),
+                ("stride2.x_aligned", "cdiv(K, 16) * 16 if M > 1 else 0"),
+                ("stride1.x_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                ("aligned.w_aligned", "True"),
+                ("bytes.w_aligned", "bytes_of(T)"),
+                ("stride2.w_aligned", "cdiv(K, 16) * 16 if N > 1 else 0"),
+                ("stride1.w_aligned", "1 if cdiv(K, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.x",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else aligned.x"
+                    ),
+                ),
+                (
+                    "operands.span.x",
+                    (
+                        "M * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else span.x"
+                    ),
+                ),
+                (
+                    "operands.folded2.x",
+                    (
+                        "(cdiv(K, 16) * 16 if M > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else folded2.x"
+                    ),
+                ),
+                (
+                    "operands.stride1.x",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else stride1.x"
+                    ),
+                ),
+                (
+                    "operands.aligned.w",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else aligned.w"
+                    ),
+                ),
+                (
+                    "operands.span.w",
+                    (
+                        "N * cdiv(K, 16) * 16 if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else span.w"
+                    ),
+                ),
+                (
+                    "operands.stride2.w",
+                    (
+                        "(cdiv(K, 16) * 16 if N > 1 else 0) if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride2.w"
+                    ),
+                ),
+                (
+                    "operands.stride1.w",
+                    (
+                        "(1 if cdiv(K, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else stride1.w"
+                    ),
+                ),
+                ("aligned.early", "True"),
+                ("bytes.early", "bytes_of(T)"),
+                ("stride2.early", "N if M > 1 else 0"),
+                ("stride1.early", "1 if N > 1 else 0"),
+                ("invariance.follows_sizes", "act != 'identity'"),
+                ("launch1.height", "M"),
+                ("launch1.width", "N"),
+                ("launch1.length", "K"),
+                ("launch1.batches", "1"),
+                ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
+                (
+                    "launch1.is_narrow",
+                    (
+                        "not (gpu.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0))"
+                        " and K == launch1.length or not (gpu.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0))"
+                        " and K == launch1.length"
+                    ),
+                ),
+                ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
+                (
+                    "launch1.registers",
+                    "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)",
+                ),
+                ("launch1.tiles", "tiles(M, launch1.rows) * tiles(N, launch1.columns)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
+                (
+                    "launch1.stage_bytes",
+                    (
+                        "max((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns * launch1.depth * 8 *"
+                        " bytes_of(T)) // 8, 1)"
+                    ),
+                ),
+                ("launch1.result_bytes", "bytes_of(T) * launch1.rows * launch1.columns // launch1.pieces"),
+                (
+                    "launch1.other_bytes",
+                    (
+                        "(launch1.rows * launch1.depth * (64 if bytes_of(T) > 2 else 0) + launch1.columns *"
+                        " launch1.depth * (64 if bytes_of(T) > 2 else 0)) // 8 + 2048 +"
+                        " (launch1.result_bytes if launch1.resident else 0)"
+                    ),
+                ),
+                (
+                    "launch1.shared_bytes",
+                    "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)",
+                ),
+                ("estimate.gemm1.tiles", "float(tiles(M, launch1.rows) * tiles(N, launch1.columns))"),
+                ("estimate.gemm1.turns", "ceil(estimate.gemm1.tiles * float(launch1.split) / float(gpu.sms))"),
+                (
+                    "estimate.gemm1.registers",
+                    (
+                        "float(launch1.registers + 56) + float(3 *"
+                        " ((launch1.rows * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0) else 1)"
+                        " if act != 'identity' else 0) + launch1.columns * launch1.depth *"
+                        " (0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0) else 1))) /"
+                        " float(launch1.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.occupancy",
+                    (
+                        "estimate.gemm1.turns / ceil(estimate.gemm1.turns /"
+                        " (float(launch1.resident) if launch1.resident > 0"
+                        " else floor(max(min(float(gpu.shared_bytes) / float(launch1.shared_bytes), rate.registers /"
+                        " (float(launch1.warps * gpu.warp_size) * min(estimate.gemm1.registers, 255.0))), 1.0))))"
+                    ),
+                ),
+                ("estimate.gemm1.steps", "cdiv(cdiv(K, launch1.depth), launch1.split) if act != 'identity' else 0"),
+                (
+                    "estimate.gemm1.multiplying",
+                    (
+                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (0.0 + float(launch1.columns if launch1.swap else launch1.rows) *"
+                        " ((float(max(launch1.rows if launch1.swap"
+                        " else launch1.columns, 32 + (launch1.rows if launch1.swap else launch1.columns) // 2))"
+                        " if (launch1.columns if launch1.swap else launch1.rows) >= 64 and launch1.warps >= 4"
+                        " else 1.5 * float(launch1.rows if launch1.swap else launch1.columns))"
+                        " if gpu.capability >= 90 else float(launch1.rows if launch1.swap else launch1.columns)) *"
+                        " (float(launch1.depth * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma))"
+                        " if act != 'identity' else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.narrow",
+                    (
+                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) or operands.aligned.x"
+                        " and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.x == 1 else 16 if operands.folded2.x == 1 else 1))"
+                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) or operands.aligned.w"
+                        " and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if operands.stride1.w == 1 else 16 if operands.stride2.w == 1 else 1)))"
+                        " if act != 'identity' else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.loading",
+                    (
+                        "0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (fitted.gemm_load * (float((launch1.rows * launch1.depth * 8 * bytes_of(T) + launch1.columns"
+                        " * launch1.depth * 8 * bytes_of(T)) // 8) + fitted.gemm_zero_fill *"
+                        " float(max(launch1.rows - M, 0) * launch1.depth * bytes_of(T) if launch1.tma else 0)) /"
+                        " (rate.l2 / (rate.clock * float(gpu.sms)))) if act != 'identity' else 0.0) +"
+                        " estimate.gemm1.narrow"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.computing",
+                    (
+                        "(0.0 + (float(cdiv(cdiv(K, launch1.depth), launch1.split)) *"
+                        " (0.0 + (float(launch1.rows * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.x"
+                        " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                        " and (M if operands.folded2.x == 1 else K) > 0"
+                        " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                        " if operands.folded2.x == 1 else operands.folded2.x, bytes.x) else fitted.gemm_address)"
+                        " if act != 'identity' else 0.0) + float(launch1.columns * launch1.depth) *"
+                        " (0.0 if launch1.tma and operands.aligned.w"
+                        " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                        " and (N if operands.stride2.w == 1 else K) > 0"
+                        " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                        " if operands.stride2.w == 1 else operands.stride2.w, bytes.w) else fitted.gemm_address) +"
+                        " (0.0 + float(launch1.rows * launch1.depth) *"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0) +"
+                        " float(launch1.columns * launch1.depth) *"
+                        " (((fitted.gemm_split_f32 if (launch1.columns if launch1.swap else launch1.rows) >= 64"
+                        " and launch1.warps >= 4 else fitted.gemm_split_f32_by_warps) if bytes_of(T) > 2"
+                        " else fitted.gemm_staging if bytes_of(T) < bytes_of(T) else 0.0) + 0.0)) +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (float((launch1.accumulators - 1) * launch1.depth) / 128.0)) if act != 'identity' else 0.0)"
+                        " + 0.0) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.fetching",
+                    (
+                        "estimate.gemm1.steps * fitted.gemm_latency_cycles /"
+                        " (estimate.gemm1.occupancy * float(max(launch1.stages - 1, 1)))"
+                    ),
+                ),
+                (
+                    "estimate.gemm1.tile",
+                    (
+                        "(overlapped(estimate.gemm1.multiplying + estimate.gemm1.computing, estimate.gemm1.loading,"
+                        " estimate.gemm1.fetching) + (fitted.gemm_sum_wait_cycles *"
+                        " float((cdiv(cdiv(K, launch1.depth), launch1.split) * cdiv(launch1.depth, 128)"
+                        " if act != 'identity' else 0) if launch1.accumulators > 1 else 0) + 0.0 *"
+                        " fitted.gemm_mask_wait_cycles + fitted.gemm_stalls *"
+                        " (estimate.gemm1.computing + estimate.gemm1.narrow)) / estimate.gemm1.occupancy) *"
+                        " (1.0 + 0.01 * max(estimate.gemm1.registers - 255.0, 0.0)) +"
+                        " (fitted.gemm_flat_tile_cycles if launch1.resident > 0 and launch1.split == 1"
+                        " else fitted.gemm_tile_cycles) / estimate.gemm1.occupancy +"
+                        " float(launch1.rows * launch1.columns) *"
+                        " (4.0 * fitted.gemm_store * 1.0 if launch1.split > 1"
+                        " else float((4 if act != 'identity' else 0) + (1 if act != 'identity' and given.bias else 0)"
+                        " + (2 if act != 'identity' and act == 'relu' else 0) +"
+                        " (20 if act != 'identity' and act != 'relu' and act == 'silu' else 0) +"
+                        " (35 if act != 'identity' and act != 'relu' and act != 'silu' and act == 'gelu_tanh' else 0)"
+                        " + (2 if act != 'identity' and act != 'relu' and act != 'silu' else 0) +"
+                        " (40 if act != 'identity' and act != 'relu' and act != 'silu' and act != 'gelu_tanh' else 0)"
+                        " + (1 if act != 'identity' and act != 'relu' else 0)) / rate.lanes +"
+                        " (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
+                        " and aligned.early and stride1.early == 1 and N > 0"
+                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and N % 16 == 0"
+                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
+                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.early == 1 else 16 if stride2.early == 1 else 1)) / 2.0"
+                        " if act != 'identity' else 0.0) +"
+                        " (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
+                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(N, 16) if stride1.dy == 1 else 16 if folded2.dy == 1 else 1)) / 2.0"
+                        " if act != 'identity' else 0.0)))"
+                    ),
+                ),
+                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                (
+                    "launch1.columns",
+                    (
+                        "max(fit(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 3 * launch1.batches *"
+                        " cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms)),"
+                        " min(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 and gpu.tma"
+                        " and not launch1.is_narrow and not launch1.needs_work else 16384) // launch1.accumulators //"
+                        " launch1.rows, 256 if launch1.rows > 32 else 64)), 128 if launch1.rows > 64"
+                        " and not launch1.needs_work and not launch1.is_narrow else 64), 16)"
+                    ),
+                ),
+                (
+                    "launch1.depth",
+                    (
+                        "max(fit(launch1.length, min(min((128"
+                        " if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >="
+                        " (16384 if gpu.tma and operands.folded2.x == 1 else 8192) or gpu.shared_bytes <= 160000"
+                        " else 256) // launch1.bytes, 32 if launch1.rows * launch1.columns >= 8192 else 64)"
+                        " if launch1.is_narrow else (128 if launch1.rows * launch1.columns *"
+                        " max(launch1.bytes // 2, 1) >= (16384 if gpu.tma and operands.folded2.x == 1 else 8192)"
+                        " or gpu.shared_bytes <= 160000 else 256) // launch1.bytes, (gpu.shared_bytes - 16384) //"
+                        " (2 * (launch1.rows + launch1.columns) * launch1.bytes))), 16, 32 // bytes_of(T))"
+                    ),
+                ),
+                (
+                    "launch1.split",
+                    (
+                        "max(fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64),"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64)), 3 *"
+                        " fit(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3,"
+                        " min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) // 3) *"
+                        " int(min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) >= 3)"
+                        " if min(gpu.sms // max(launch1.tiles, 1), launch1.steps // 4, 64) < 16 else 1)"
+                    ),
+                ),
+                (
+                    "launch1.warps",
+                    (
+                        "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) >"
+                        " (16384 if gpu.shared_bytes > 160000 and gpu.tma else 8192)"
+                        " or launch1.accumulators * launch1.rows * launch1.columns > 16384 or launch1.is_narrow"
+                        " and launch1.rows > 64 else 4"
+                    ),
+                ),
+                (
+                    "launch1.tma",
+                    (
+                        "gpu.tma and (launch1.rows > 32 and launch1.height >= 64"
+                        " or not (operands.aligned.x and (operands.stride1.x == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.folded2.x % (16 // bytes_of(T)) == 0"
+                        " or operands.folded2.x == 1 and M % 16 == 0 and operands.stride1.x % 16 == 0)"
+                        " and operands.aligned.w and (operands.stride1.w == 1 and 0 % (16 // bytes_of(T)) == 0"
+                        " and K % (16 // bytes_of(T)) == 0 and operands.stride2.w % (16 // bytes_of(T)) == 0"
+                        " or operands.stride2.w == 1 and N % 16 == 0 and operands.stride1.w % 16 == 0)))"
+                    ),
+                ),
+                (
+                    "launch1.swap",
+                    (
+                        "gpu.capability == 90 and launch1.columns >= 64"
+                        " and (launch1.rows < 64 or bytes_of(T) == 4 and launch1.tma and operands.stride2.w == 1"
+                        " and not (launch1.tma and operands.folded2.x == 1))"
+                    ),
+                ),
+                ("launch1.resident", "0"),
+                (
+                    "launch1.pieces",
+                    (
+                        "fit(launch1.columns // 16, min(launch1.registers // 32, 4))"
+                        " if (not (launch1.tma and act != 'identity' and N * bytes.early % 16 == 0"
+                        " and aligned.early and stride1.early == 1 and N > 0"
+                        " and describable(M, stride2.early, bytes.early) or act == 'identity' or aligned.early"
+                        " and (stride1.early == 1 and N % 16 == 0"
+                        " and (stride2.early if act != 'identity' else 0) % 16 == 0 or stride2.early == 1"
+                        " and M % 16 == 0 and (stride1.early if act != 'identity' else 0) % 16 == 0))"
+                        " or not (aligned.dy and (stride1.dy == 1 and N % 16 == 0 and folded2.dy % 16 == 0"
+                        " or folded2.dy == 1 and M % 16 == 0 and stride1.dy % 16 == 0))) and launch1.split == 1"
+                        " else 2 if launch1.resident and launch1.columns > 128 else 1"
+                    ),
+                ),
+                (
+                    "launch1.stages",
+                    (
+                        "max(min((gpu.shared_bytes // (2 if 2 * (3 * launch1.stage_bytes + launch1.other_bytes) <="
+                        " gpu.shared_bytes and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8"
+                        " and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident else 0)) //"
+                        " launch1.stage_bytes, 8 if launch1.rows > 32"
+                        " and launch1.split * launch1.tiles <= gpu.sms else 3 if launch1.rows <= 32"
+                        " and cdiv(launch1.split * launch1.tiles, gpu.sms) == 3 and launch1.stage_bytes > 16384"
+                        " else 4, launch1.steps + 1), 1)"
+                    ),
+                ),
+                ("launch1.group", "8"),
+                ("launch1.halved_tail", "False"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "2 if config.grid == 'paired' else 1"),
+                ("launch.height", "M"),
+                ("launch.width", "K"),
+                ("launch.length", "N"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "bytes_of(T)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.column_tiles", "tiles(launch.width, tile.k)"),
+                ("hopper.main", "fit(tile.m if launch.swap else tile.k, tile.m if launch.swap else tile.k)"),
+                ("hopper.rest", "(tile.m if launch.swap else tile.k) - hopper.main"),
+                (
+                    "hopper.is_eager",
+                    (
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2 + config.unroll *"
+                        " ((tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2) <= 192"
+                    ),
+                ),
+                (
+                    "hopper.registers",
+                    (
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.k) // 2"
+                    ),
+                ),
+                ("launch.stage_bytes", "tile.m * tile.n * bytes_of(T) + tile.k * tile.n * bytes_of(T)"),
+                ("hopper.room", "gpu.shared_bytes // launch.resident - (3072 + 1024 * (launch.resident - 1))"),
+                (
+                    "launch.result_bytes",
+                    (
+                        "128 * (min(hopper.main, hopper.main // config.pieces) +"
+                        " min(hopper.rest, hopper.main // config.pieces)) * bytes_of(T)"
+                    ),
+                ),
+                ("estimate.gemm.tiles", "float(tiles(M, tile.m) * tiles(K, tile.k))"),
+                ("estimate.gemm.turns", "ceil(estimate.gemm.tiles * float(split.n) / float(gpu.sms))"),
+                ("estimate.gemm.occupancy", "min(estimate.gemm.turns, float(launch.resident))"),
+                ("estimate.gemm.steps", "cdiv(cdiv(N, tile.n), split.n)"),
+                (
+                    "estimate.gemm.multiplying",
+                    (
+                        "estimate.gemm.steps * float((tile.k if launch.swap else tile.m) *"
+                        " ((max(hopper.main, 32 + hopper.main // 2) if hopper.main > 0 else 0) +"
+                        " (max(hopper.rest, 32 + hopper.rest // 2) if hopper.rest > 0 else 0))) *"
+                        " (0.0 + float(tile.n * bytes_of(T) * (3 if bytes_of(T) > 2 else 1)) / rate.mma)"
+                    ),
+                ),
+                ("estimate.gemm.narrow", "0"),
+                (
+                    "estimate.gemm.loading",
+                    (
+                        "estimate.gemm.steps * (fitted.gemm_hopper_word_row * 0.0 + fitted.gemm_hopper_zero_fill *"
+                        " float(max(tile.m - M, 0)) * float(tile.n) * float(launch.bytes) + fitted.gemm_hopper_load *"
+                        " float(launch.stage_bytes) * min(estimate.gemm.tiles * float(split.n), float(gpu.sms)) *"
+                        " rate.clock / rate.l2 + (0.0 + fitted.gemm_hopper_gather * float(tile.m * tile.n) *"
+                        " float(launch.bytes) * 0.0 + fitted.gemm_hopper_gather * float(tile.k * tile.n) *"
+                        " float(launch.bytes) * 0.0))"
+                    ),
+                ),
+                ("estimate.gemm.computing", "estimate.gemm.steps * 0.0 + 0.0"),
+                (
+                    "estimate.gemm.fetching",
+                    (
+                        "estimate.gemm.steps * fitted.gemm_hopper_latency_cycles /"
+                        " (estimate.gemm.occupancy * float(config.stages - 1))"
+                    ),
+                ),
+                (
+                    "estimate.gemm.tile",
+                    (
+                        "overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching) +"
+                        " ((fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))) /"
+                        " estimate.gemm.turns + max(2.0 *"
+                        " (fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0))))) -"
+                        " overlapped(fitted.gemm_hopper_steps * estimate.gemm.multiplying +"
+                        " fitted.gemm_hopper_load_power * estimate.gemm.loading + fitted.gemm_hopper_contention *"
+                        " estimate.gemm.computing, estimate.gemm.loading, estimate.gemm.computing,"
+                        " (0.0 + estimate.gemm.steps * (fitted.gemm_hopper_step_cycles +"
+                        " fitted.gemm_hopper_wait_cycles * (0.0 / float(config.unroll)))) / estimate.gemm.occupancy,"
+                        " estimate.gemm.steps * fitted.gemm_hopper_gather_cycles * 0.0, estimate.gemm.fetching), 0.0)"
+                        " if config.pingpong == 'yes' else fitted.gemm_hopper_tile_cycles / estimate.gemm.occupancy +"
+                        " (fitted.gemm_hopper_partials if split.n > 1 else fitted.gemm_hopper_epilogue) *"
+                        " (float(tile.m * tile.k) * (4.0 * fitted.gemm_store * 1.0 if split.n > 1"
+                        " else 0.0 / rate.lanes + (0.0 + (fitted.gemm_store * float(bytes_of(T)) +"
+                        " (0.0 if gpu.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                        " and describable(M, folded2.dx, bytes.dx) or aligned.dx"
+                        " and (stride1.dx == 1 and K % 16 == 0 and folded2.dx % 16 == 0 or folded2.dx == 1"
+                        " and M % 16 == 0 and stride1.dx % 16 == 0)"
+                        " else fitted.gemm_narrow_cycles + fitted.gemm_sector_cycles /"
+                        " float(min(K, 16) if stride1.dx == 1 else 16 if folded2.dx == 1 else 1)) / 2.0)))))"
+                    ),
+                ),
+                ("hopper.promotes", "False"),
+                ("estimate.part0", "stride1.w == 1 and stride2.w * bytes.w % 16 == 0"),
+                ("estimate.part1", "stride1.w * bytes.w % 16 == 0"),
+                ("estimate.part2", "1.0 * float(M * N * bytes_of(T))"),
+                ("estimate.part3", "1.0 * float(M * K * bytes_of(T))"),
+                ("estimate.part4", "estimate.part2 if act != 'identity' else 0.0"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.gemm_launch_cycles", "2640.0"),
+                ("fitted.gemm_memory", "1.17"),
+                ("fitted.gemm_merge_cycles", "1520.0"),
+                ("fitted.gemm_partial_traffic", "1.79"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
+                ("fitted.gemm_hopper_memory", "1.14"),
+                ("fitted.gemm_narrow_cycles", "0.0906"),
+                ("fitted.gemm_sector_cycles", "0.575"),
+                ("fitted.gemm_load", "0.337"),
+                ("fitted.gemm_zero_fill", "1.57"),
+                ("fitted.gemm_address", "0.188"),
+                ("fitted.gemm_split_f32", "6.14"),
+                ("fitted.gemm_split_f32_by_warps", "43.9"),
+                ("fitted.gemm_staging", "0.141"),
+                ("fitted.gemm_latency_cycles", "1410.0"),
+                ("fitted.gemm_sum_wait_cycles", "133.0"),
+                ("fitted.gemm_mask_wait_cycles", "2000.0"),
+                ("fitted.gemm_stalls", "0.994"),
+                ("fitted.gemm_flat_tile_cycles", "1540.0"),
+                ("fitted.gemm_tile_cycles", "2410.0"),
+                ("fitted.gemm_store", "0.0384"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "config.stages * launch.stage_bytes + launch.result_bytes <= hopper.room",
+                (
+                    "(tile.k if launch.swap else tile.m) == 128 or (tile.k if launch.swap else tile.m) == 256"
+                    " or config.pingpong == 'yes' and (tile.k if launch.swap else tile.m) == 64"
+                ),
+                "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
+                "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.m if launch.swap else tile.k) // 2 <= 192"
+                ),
+                "tile.n * launch.bytes >= 128",
+                "hopper.main >= 32 * (config.pieces - 1)",
+                (
+                    "(((tile.k if launch.swap else tile.m) if not launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and act == 'identity'"
+                    " and folded2.dy == 1 or gpu.tma and act != 'identity' and stride2.early == 1 else tile.n) *"
+                    " bytes_of(T) >= 32"
+                ),
+                (
+                    "(((tile.k if launch.swap else tile.m) if launch.swap else hopper.rest"
+                    " if 1 + min(hopper.rest, 1) > 1 else hopper.main) if gpu.tma and operands.stride1.w == 1"
+                    " else tile.n) * bytes_of(T) >= 32"
+                ),
+                (
+                    "(64 if launch.swap else min(hopper.rest if 1 + min(hopper.rest, 1) > 1"
+                    " else hopper.main, hopper.main // config.pieces)) * bytes_of(T) >= 32"
+                ),
+                (
+                    "gpu.capability == 90 and (bytes_of(T) == 1 or bytes_of(T) == 2)"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
+                    " and act != 'identity' and stride2.early == 1))"
+                    " and (gpu.tma and act == 'identity' and aligned.dy"
+                    " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                    " and (M if folded2.dy == 1 else N) > 0"
+                    " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                    " else folded2.dy, bytes.dy) or gpu.tma and act != 'identity' and aligned.early"
+                    " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                    " and (M if stride2.early == 1 else N) > 0"
+                    " and describable(N if stride2.early == 1 else M, stride1.early if stride2.early == 1"
+                    " else stride2.early, bytes.early))"
+                    " and (bytes_of(T) == 2 or not (gpu.tma and operands.stride1.w == 1)) and gpu.tma"
+                    " and operands.aligned.w and (operands.stride1.w if operands.stride1.w == 1"
+                    " else operands.stride2.w) == 1 and (K if operands.stride1.w == 1 else N) > 0"
+                    " and describable(N if operands.stride1.w == 1 else K, operands.stride2.w"
+                    " if operands.stride1.w == 1 else operands.stride1.w, bytes.w)"
+                ),
+            ),
+            sensible=(
+                "tile.m < 2 * max(launch.height, 8 if launch.swap else 128)",
+                (
+                    "(tile.m if launch.swap else tile.k) >= min(launch.height if launch.swap else launch.width, 64)"
+                    " or launch.tiles <= 2 * gpu.sms"
+                ),
+                "split.n == 1 or split.n <= launch.steps // 2 and split.n * launch.tiles <= 4 * gpu.sms",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                    " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                    " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                    " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or stride2.w == 1"
+                    " and stride1.w * bytes.w % 16 == 0))"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "x_aligned",
+                    "T",
+                    ("M", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0 or bytes_of(T) > 1"
+                        " and folded2.x == 1 and stride1.x * bytes.x % 16 == 0))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="x",
+                ),
+                runtime.Tensor(
+                    "w_aligned",
+                    "T",
+                    ("N", "cdiv(K, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and"
+                        " (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0 or bytes_of(T) > 1"
+                        " and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0)))"
+                    ),
+                    strides=("cdiv(K, 16) * 16", "1"),
+                    otherwise="w",
+                ),
+                runtime.Tensor("early", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
+                runtime.Tensor(
+                    "partial1",
+                    "f32",
+                    ("1", "launch1.split", "M", "N"),
+                    role="scratch",
+                    exists="launch1.split > 1",
+                ),
+                runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "linear_input_gradient_product_align",
+                    programs=(
+                        "tiles(M, fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.x and (stride1.x == 1 and folded2.x * bytes.x % 16 == 0"
+                        " or bytes_of(T) > 1 and folded2.x == 1 and stride1.x * bytes.x % 16 == 0)) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "x_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "K",
+                        "M",
+                        "dtype(call.int)",
+                        "fit(M, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64)",
+                        (
+                            "0 if stride1.x == 1 and stride1.x_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, folded2.x, stride2.x_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.x == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_input_gradient_product_align_2",
+                    programs=(
+                        "tiles(N, fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))) *"
+                        " tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and (not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or bytes_of(T) > 1 and stride2.w == 1 and stride1.w * bytes.w % 16 == 0))"
+                        " or not (aligned.w and (stride1.w == 1 and stride2.w * bytes.w % 16 == 0"
+                        " or stride2.w == 1 and stride1.w * bytes.w % 16 == 0))) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("w", "w_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(K, 16) * 16, fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "N",
+                        "K",
+                        "dtype(call.int)",
+                        "fit(N, 2048 // fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64))",
+                        "fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64)",
+                        (
+                            "0 if stride1.w == 1 and stride1.w_aligned == 1 and cdiv(K, 16) * 16 > 0"
+                            " and cdiv(K, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned)"
+                            " if gcd(16, cdiv(K, 16) * 16, stride2.w, stride2.w_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), cdiv(K, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(K, 16) * 16, 2048 if stride1.w == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_input_gradient_product_early",
+                    programs=(
+                        "(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident *"
+                        " gpu.sms) if launch1.resident else launch1.split * tiles(M, launch1.rows) *"
+                        " launch1.column_tiles) if act != 'identity' else 0"
+                    ),
+                    warps="launch1.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "x_aligned", "w_aligned", "bias", "partial1", "early"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "K",
+                        "launch1.split",
+                        "tiles(M, launch1.rows)",
+                        "launch1.column_tiles",
+                        "M",
+                        "launch1.first_tile",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
+                        "launch1.resident > 0",
+                        "launch1.split > 1",
+                        "launch1.resident > 0 and launch1.split == 1",
+                        "launch1.group",
+                        "launch1.tma and not (launch1.tma and operands.folded2.x == 1)",
+                        "launch1.rows",
+                        "launch1.columns",
+                        "divides(launch1.columns, N)",
+                        "launch1.swap",
+                        (
+                            "gcd(16, K, operands.folded2.x, operands.stride2.w)"
+                            " if gcd(16, K, operands.folded2.x, operands.stride2.w) < 16 else 1"
+                        ),
+                        "launch1.depth",
+                        "act",
+                        "launch1.stages",
+                        "divides(launch1.depth, K)",
+                        "launch1.tma and operands.folded2.x == 1",
+                        "launch1.tma and operands.stride2.w == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "launch1.pieces",
+                        "given.bias",
+                        "dtype(T)",
+                        "act != 'identity'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.x"
+                                " and (operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x) == 1"
+                                " and (M if operands.folded2.x == 1 else K) > 0"
+                                " and describable(K if operands.folded2.x == 1 else M, operands.stride1.x"
+                                " if operands.folded2.x == 1 else operands.folded2.x, bytes.x)"
+                            ),
+                            shape=("K if operands.folded2.x == 1 else M", "M if operands.folded2.x == 1 else K"),
+                            strides=(
+                                "operands.stride1.x if operands.folded2.x == 1 else operands.folded2.x",
+                                "operands.folded2.x if operands.folded2.x == 1 else operands.stride1.x",
+                            ),
+                            block=(
+                                "launch1.depth if operands.folded2.x == 1 else launch1.rows",
+                                "launch1.rows if operands.folded2.x == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when=(
+                                "launch1.tma and operands.aligned.w"
+                                " and (operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w) == 1"
+                                " and (N if operands.stride2.w == 1 else K) > 0"
+                                " and describable(K if operands.stride2.w == 1 else N, operands.stride1.w"
+                                " if operands.stride2.w == 1 else operands.stride2.w, bytes.w)"
+                            ),
+                            shape=("K if operands.stride2.w == 1 else N", "N if operands.stride2.w == 1 else K"),
+                            strides=(
+                                "operands.stride1.w if operands.stride2.w == 1 else operands.stride2.w",
+                                "operands.stride2.w if operands.stride2.w == 1 else operands.stride1.w",
+                            ),
+                            block=(
+                                "launch1.depth if operands.stride2.w == 1 else launch1.columns",
+                                "launch1.columns if operands.stride2.w == 1 else launch1.depth",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "early",
+                            when=(
+                                "launch1.tma and act != 'identity' and N * bytes.early % 16 == 0 and aligned.early"
+                                " and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early)"
+                            ),
+                            shape=("M", "N"),
+                            strides=("stride2.early", "stride1.early"),
+                            block=("launch1.rows", "launch1.columns // launch1.pieces"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("num_stages", "launch1.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_input_gradient_product_merge",
+                    programs=(
+                        "tiles(M, 4) * tiles(N, fit(launch1.width, 128)) if launch1.split > 1"
+                        " and act != 'identity' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "bias", "partial1", "early"),
+                    scalars=(),
+                    values=(
+                        "N", "tiles(M, 4)", "tiles(N, fit(launch1.width, 128))", "M", "launch1.split",
+                        "dtype(call.int)", "config.overlap", "4", "fit(launch1.width, 128)", "act", "given.bias",
+                        "act != 'identity'", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_input_gradient_hopper_contract",
+                    programs=(
+                        "min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms)"
+                        " if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "w_aligned", "dx", "partial", "early"),
+                    scalars=(),
+                    values=(
+                        "K",
+                        "N",
+                        "split.n",
+                        "tiles(M, tile.m)",
+                        "tiles(K, tile.k)",
+                        "M",
+                        "dtype(T)",
+                        "config.stages",
+                        "launch.swap",
+                        "tile.m",
+                        "hopper.main",
+                        "hopper.rest",
+                        "1 + min(hopper.rest, 1)",
+                        "tile.n",
+                        (
+                            "gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma and act != 'identity'"
+                            " and stride2.early == 1"
+                        ),
+                        "tile.k",
+                        "gpu.tma and operands.stride1.w == 1",
+                        "config.pingpong == 'yes'",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "104 if launch.resident > 1 else 232",
+                        "dtype(call.int)",
+                        "split.n > 1",
+                        "config.group",
+                        (
+                            "gpu.tma and not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
+                            " and act != 'identity' and stride2.early == 1)"
+                        ),
+                        (
+                            "gpu.tma and not (gpu.tma and act == 'identity' and folded2.dy == 1 or gpu.tma"
+                            " and act != 'identity' and stride2.early == 1) and K % 8 == 0"
+                        ),
+                        "min(hopper.main, hopper.main // config.pieces)",
+                        "min(hopper.rest, hopper.main // config.pieces)",
+                        "(tile.k if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64)",
+                        "config.unroll",
+                        "config.pieces",
+                        "divides(tile.k, K)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy",
+                            when=(
+                                "gpu.tma and act == 'identity' and aligned.dy"
+                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                                " and (M if folded2.dy == 1 else N) > 0"
+                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                                " else folded2.dy, bytes.dy) and"
+                                " ((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0"
+                            ),
+                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
+                            strides=(
+                                "stride1.dy if folded2.dy == 1 else folded2.dy",
+                                "folded2.dy if folded2.dy == 1 else stride1.dy",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if folded2.dy == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if folded2.dy == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy",
+                            when=(
+                                "gpu.tma and act == 'identity' and aligned.dy"
+                                " and (folded2.dy if folded2.dy == 1 else stride1.dy) == 1"
+                                " and (M if folded2.dy == 1 else N) > 0"
+                                " and describable(N if folded2.dy == 1 else M, stride1.dy if folded2.dy == 1"
+                                " else folded2.dy, bytes.dy) and (0 if not launch.swap else hopper.rest) > 0"
+                            ),
+                            shape=("N if folded2.dy == 1 else M", "M if folded2.dy == 1 else N"),
+                            strides=(
+                                "stride1.dy if folded2.dy == 1 else folded2.dy",
+                                "folded2.dy if folded2.dy == 1 else stride1.dy",
+                            ),
+                            block=(
+                                "tile.n if folded2.dy == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if folded2.dy == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "early",
+                            when=(
+                                "gpu.tma and act != 'identity' and aligned.early"
+                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                                " and (M if stride2.early == 1 else N) > 0"
+                                " and describable(N if stride2.early == 1 else M, stride1.early"
+                                " if stride2.early == 1 else stride2.early, bytes.early)"
+                                " and ((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main) > 0"
+                            ),
+                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
+                            strides=(
+                                "stride1.early if stride2.early == 1 else stride2.early",
+                                "stride2.early if stride2.early == 1 else stride1.early",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if stride2.early == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if not launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if not launch.swap else hopper.main)"
+                                    " if stride2.early == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "early",
+                            when=(
+                                "gpu.tma and act != 'identity' and aligned.early"
+                                " and (stride2.early if stride2.early == 1 else stride1.early) == 1"
+                                " and (M if stride2.early == 1 else N) > 0"
+                                " and describable(N if stride2.early == 1 else M, stride1.early"
+                                " if stride2.early == 1 else stride2.early, bytes.early)"
+                                " and (0 if not launch.swap else hopper.rest) > 0"
+                            ),
+                            shape=("N if stride2.early == 1 else M", "M if stride2.early == 1 else N"),
+                            strides=(
+                                "stride1.early if stride2.early == 1 else stride2.early",
+                                "stride2.early if stride2.early == 1 else stride1.early",
+                            ),
+                            block=(
+                                "tile.n if stride2.early == 1 else 0 if not launch.swap else hopper.rest",
+                                "(0 if not launch.swap else hopper.rest) if stride2.early == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="((tile.k if launch.swap else tile.m) if launch.swap else hopper.main) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                (
+                                    "tile.n if operands.stride1.w == 1 else (tile.k if launch.swap else tile.m)"
+                                    " if launch.swap else hopper.main"
+                                ),
+                                (
+                                    "((tile.k if launch.swap else tile.m) if launch.swap else hopper.main)"
+                                    " if operands.stride1.w == 1 else tile.n"
+                                ),
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "w_aligned",
+                            when="(0 if launch.swap else hopper.rest) > 0",
+                            shape=("N if operands.stride1.w == 1 else K", "K if operands.stride1.w == 1 else N"),
+                            strides=(
+                                "operands.stride2.w if operands.stride1.w == 1 else operands.stride1.w",
+                                "operands.stride1.w if operands.stride1.w == 1 else operands.stride2.w",
+                            ),
+                            block=(
+                                "tile.n if operands.stride1.w == 1 else 0 if launch.swap else hopper.rest",
+                                "(0 if launch.swap else hopper.rest) if operands.stride1.w == 1 else tile.n",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "split.n == 1 and min(hopper.main, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=(
+                                "min(hopper.main, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.main, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dx",
+                            when=(
+                                "split.n == 1 and min(hopper.rest, hopper.main // config.pieces) > 0"
+                                " and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0"
+                                " and describable(M, folded2.dx, bytes.dx)"
+                            ),
+                            shape=("M", "K"),
+                            strides=("folded2.dx", "stride1.dx"),
+                            block=(
+                                "min(hopper.rest, hopper.main // config.pieces) if launch.swap else 64",
+                                "64 if launch.swap else min(hopper.rest, hopper.main // config.pieces)",
+                            ),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "80 if launch.resident > 1 else 168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "linear_input_gradient_hopper_contract_merge",
+                    programs="tiles(M, 4) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dx", "partial"),
+                    scalars=(),
+                    values=(
+                        "K", "tiles(M, 4)", "tiles(K, fit(launch.width, 128))", "M", "split.n", "dtype(call.int)",
+                        "config.overlap", "4", "fit(launch.width, 128)", "dtype(T)",
+                    ),
+                ),
+            ),
+            is_portable=False,
         ),
     ),
 )

@@ -43,7 +43,7 @@ def linear_weight_gradient(
 
 
 @triton.jit
-def linear_weight_gradient_hopper_align(
+def linear_weight_gradient_product_align(
     w_ptr, w_aligned_ptr,
     w_stride_0, w_stride_1, w_aligned_stride_0, w_aligned_stride_1,
     i1_tiles, N, K,
@@ -72,7 +72,7 @@ def linear_weight_gradient_hopper_align(
 
 
 @triton.jit(do_not_specialize=["M"])
-def linear_weight_gradient_hopper_align_2(
+def linear_weight_gradient_product_align_2(
     x_ptr, x_aligned_ptr,
     x_stride_0, x_stride_1, x_aligned_stride_0, x_aligned_stride_1,
     i1_tiles, K, M,
@@ -98,419 +98,6 @@ def linear_weight_gradient_hopper_align_2(
     x_ptrs = x_ptr + kl.multiple_of(kl.unfold(i0, x_stride_0), ALIGN) + i1 * x_stride_1
     x = tl.load(x_ptrs, i0_mask & i1_mask & (i1 < K), other=0.0)
     tl.store(x_aligned_ptrs, x, i0_mask & i1_mask)
-
-
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "M", "dynamic"])
-def linear_weight_gradient_hopper(
-    dy_ptr, x_ptr, w_ptr, bias_ptr, dw_ptr, dbias_ptr, tile_counter_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, dw_stride_0, dw_stride_1,
-    dbias_stride_0, tile_counter_stride_0,
-    N, w_position_stride, K, dw_position_stride, row_tiles, batch_count, group, M, dynamic,
-    HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, C_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, BLOCK_N: tl.constexpr, C_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, TMA: tl.constexpr, K_REST: tl.constexpr, K_MAIN: tl.constexpr,
-    TMA_RESULT: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N_2: tl.constexpr,
-    EVEN_C_MAIN: tl.constexpr, EVEN_C_REST: tl.constexpr, EVEN_K_MAIN: tl.constexpr, EVEN_K_REST: tl.constexpr,
-    PINGPONG: tl.constexpr, act: tl.constexpr, HAS_BIAS: tl.constexpr, WEIGHT: tl.constexpr, K_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, C_PIECES: tl.constexpr, EVEN_K: tl.constexpr, HAS_DBIAS: tl.constexpr,
-    w_desc, w_rest_desc, x_desc, x_rest_desc, dw_desc,
-):
-    """One warp group loads, and the others compute, working out weights while their products run. Writes dw, dbias."""
-    if HEAD_MULTIPLE > 1:
-        (w_stride_0, x_stride_0, dw_stride_0,) = kl.multiples_of(HEAD_MULTIPLE, (w_stride_0, x_stride_0, dw_stride_0,))
-    work_queue = hopper.make_work_queue(INT, 8)
-    q_ring = hopper.make_ring(
-        (
-            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_N, C_MAIN),
-            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_N, C_REST)
-        )
-        if C_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_N, C_MAIN),),
-        TMA_QUERIES, 1
-    )
-    k_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_M, C_MAIN), hopper.allocate(T, STAGES, BLOCK_M, C_REST)) if C_REST
-        else (hopper.allocate(T, STAGES, BLOCK_M, C_MAIN),),
-        TMA, CONSUMERS
-    )
-    v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_M, K_MAIN), hopper.allocate(T, STAGES, BLOCK_M, K_REST)) if K_REST
-        else (hopper.allocate(T, STAGES, BLOCK_M, K_MAIN),),
-        TMA, CONSUMERS
-    )
-    staging = hopper.allocate(T, CONSUMERS, BLOCK_N, BLOCK_K) if TMA_RESULT else ()
-    kl.pdl_wait(OVERLAP)
-    gl.warp_specialize(
-        [
-            (
-                linear_weight_gradient_hopper_producer,
-                (
-                    work_queue, q_ring, k_ring, v_ring, x_ptr, w_ptr, tile_counter_ptr, x_stride_0, x_stride_1,
-                    w_stride_0, w_stride_1, N, w_position_stride, K, row_tiles, batch_count, group, M, dynamic, INT,
-                    BLOCK_N_2, BLOCK_M, CONSUMERS, TMA_QUERIES, C_REST, BLOCK_N, C_MAIN, HEAD_MULTIPLE, EVEN_C_MAIN,
-                    EVEN_C_REST, TMA, QUERY_SLOTS, K_REST, K_MAIN, EVEN_K_MAIN, EVEN_K_REST, w_desc, w_rest_desc,
-                    x_desc, x_rest_desc
-                )
-            ),
-            (
-                linear_weight_gradient_hopper_consumer,
-                (
-                    0, work_queue, q_ring, k_ring, v_ring, staging, dy_ptr, bias_ptr, dw_ptr, dbias_ptr, dy_stride_0,
-                    dy_stride_1, bias_stride_0, dw_stride_0, dw_stride_1, dbias_stride_0, dw_position_stride, K, M,
-                    BLOCK_M, K_MAIN, PINGPONG, CONSUMERS, TMA_QUERIES, TMA, BLOCK_N, K_REST, act, INT, HAS_BIAS, T,
-                    WEIGHT, K_PIECES, UNDER, C_PIECES, TMA_RESULT, BLOCK_K, HEAD_MULTIPLE, EVEN_K, HAS_DBIAS, dw_desc
-                )
-            ),
-            (
-                linear_weight_gradient_hopper_consumer,
-                (
-                    1, work_queue, q_ring, k_ring, v_ring, staging, dy_ptr, bias_ptr, dw_ptr, dbias_ptr, dy_stride_0,
-                    dy_stride_1, bias_stride_0, dw_stride_0, dw_stride_1, dbias_stride_0, dw_position_stride, K, M,
-                    BLOCK_M, K_MAIN, PINGPONG, CONSUMERS, TMA_QUERIES, TMA, BLOCK_N, K_REST, act, INT, HAS_BIAS, T,
-                    WEIGHT, K_PIECES, UNDER, C_PIECES, TMA_RESULT, BLOCK_K, HEAD_MULTIPLE, EVEN_K, HAS_DBIAS, dw_desc
-                )
-            ),
-            (
-                linear_weight_gradient_hopper_consumer,
-                (
-                    2, work_queue, q_ring, k_ring, v_ring, staging, dy_ptr, bias_ptr, dw_ptr, dbias_ptr, dy_stride_0,
-                    dy_stride_1, bias_stride_0, dw_stride_0, dw_stride_1, dbias_stride_0, dw_position_stride, K, M,
-                    BLOCK_M, K_MAIN, PINGPONG, CONSUMERS, TMA_QUERIES, TMA, BLOCK_N, K_REST, act, INT, HAS_BIAS, T,
-                    WEIGHT, K_PIECES, UNDER, C_PIECES, TMA_RESULT, BLOCK_K, HEAD_MULTIPLE, EVEN_K, HAS_DBIAS, dw_desc
-                )
-            ),
-        ][: 1 + CONSUMERS],
-        [4, 4, 4][:CONSUMERS],
-        hopper.consumer_registers(CONSUMERS, TMA),
-    )
-
-
-@gluon.jit
-def linear_weight_gradient_hopper_producer(
-    work_queue, q_ring, k_ring, v_ring,
-    x_ptr, w_ptr, tile_counter_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1,
-    N, w_position_stride, K, row_tiles, batch_count, group, M, dynamic,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, CONSUMERS: tl.constexpr, TMA_QUERIES: tl.constexpr,
-    C_REST: tl.constexpr, BLOCK_N_2: tl.constexpr, C_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
-    EVEN_C_MAIN: tl.constexpr, EVEN_C_REST: tl.constexpr, TMA: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    K_REST: tl.constexpr, K_MAIN: tl.constexpr, EVEN_K_MAIN: tl.constexpr, EVEN_K_REST: tl.constexpr,
-    w_desc, w_rest_desc, x_desc, x_rest_desc,
-):
-    """Finds each tile's keys, and keeps the rings full."""
-    tiles_done = 0
-    steps_done = 0
-    is_behind = False
-    v_offset = tl.cast(0, tl.int64)
-    v_start = tl.cast(0, tl.int64)
-    v_end = tl.cast(0, tl.int64)
-    work = tl.program_id(0)
-    turn = 0
-    while work < row_tiles * batch_count:
-        tile, _ = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
-        row_start = tile * BLOCK_N
-        row_count = tl.cast(N, INT)
-        m_lo = tl.cast(0, INT)
-        m_hi = tl.cast(tl.maximum(M, 0), INT)
-        steps = tl.cdiv(m_hi - m_lo, BLOCK_M)
-
-        # With nothing to see, it takes one step that is all masked.
-        steps = tl.maximum(steps, 1)
-        hopper.post(work_queue, tiles_done, (steps, m_lo, m_hi, row_start, row_count))
-        for CONSUMER in tl.static_range(CONSUMERS):
-            if TMA_QUERIES:
-                query = CONSUMERS * tiles_done + CONSUMER
-                row_start_plus_consumer = row_start + CONSUMER * BLOCK_N_2
-                w_offset = row_start_plus_consumer * w_stride_0
-                w_at = hopper.clipped_positions(
-                    w_desc, w_offset, w_position_stride, row_start_plus_consumer, row_count, 0
-                )
-                hopper.tma_load(
-                    q_ring, query, (w_desc, w_rest_desc) if C_REST else (w_desc,),
-                    (
-                        w_at,
-                        hopper.clipped_positions(
-                            w_rest_desc, w_offset, w_position_stride, row_start_plus_consumer, row_count, C_MAIN
-                        )
-                    )
-                    if C_REST else (w_at,)
-                )
-            else:
-                query = CONSUMERS * tiles_done + CONSUMER
-                hopper.wait_free(q_ring, query)
-                row_start_plus_consumer = row_start + CONSUMER * BLOCK_N_2
-                n = row_start_plus_consumer + hopper.lanes(BLOCK_N_2, 0, hopper.copy_layout(C_MAIN), INT)
-                c = hopper.lanes(C_MAIN, 1, hopper.copy_layout(C_MAIN), INT)
-                w_ptrs = w_ptr + (n * w_stride_0 + c * w_stride_1)
-                n_mask = n < row_count
-                c_mask = (c < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_MAIN
-                hopper.gather(hopper.slot(q_ring, query), w_ptrs, n_mask & c_mask)
-                if C_REST:
-                    n = row_start_plus_consumer + hopper.lanes(BLOCK_N_2, 0, hopper.copy_layout(C_REST), INT)
-                    c_2 = C_MAIN + hopper.lanes(C_REST, 1, hopper.copy_layout(C_REST), INT)
-                    w_ptrs = w_ptr + (n * w_stride_0 + c_2 * w_stride_1)
-                    n_mask = n < row_count
-                    c_mask_2 = (c_2 < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_REST
-                    hopper.gather(hopper.slot(q_ring, query, 1), w_ptrs, n_mask & c_mask_2)
-                hopper.commit(q_ring, query, False)
-        for step in range(steps):
-            start = m_lo + step * BLOCK_M
-            if TMA:
-                x_at_2 = kl.clipped_rows(x_desc, 0, x_stride_0, start, tl.minimum(m_hi, M), 0)
-                hopper.tma_load(
-                    k_ring, steps_done, (x_desc, x_rest_desc) if C_REST else (x_desc,),
-                    (x_at_2, kl.clipped_rows(x_rest_desc, 0, x_stride_0, start, tl.minimum(m_hi, M), C_MAIN)) if C_REST
-                    else (x_at_2,)
-                )
-                if TMA and QUERY_SLOTS > 1:
-                    if is_behind:
-                        x_at = kl.clipped_rows(x_desc, v_offset, x_stride_0, v_start, v_end, 0)
-                        hopper.tma_load(
-                            v_ring, steps_done - 1, (x_desc, x_rest_desc) if K_REST else (x_desc,),
-                            (x_at, kl.clipped_rows(x_rest_desc, v_offset, x_stride_0, v_start, v_end, K_MAIN)) if K_REST
-                            else (x_at,)
-                        )
-                    v_offset = tl.cast(0, tl.int64)
-                    v_start = tl.cast(start, tl.int64)
-                    v_end = tl.cast(tl.minimum(m_hi, M), tl.int64)
-                    is_behind = True
-                else:
-                    hopper.tma_load(
-                        v_ring, steps_done, (x_desc, x_rest_desc) if K_REST else (x_desc,),
-                        (x_at_2, kl.clipped_rows(x_rest_desc, 0, x_stride_0, start, tl.minimum(m_hi, M), K_MAIN))
-                        if K_REST else (x_at_2,)
-                    )
-            else:
-                hopper.wait_free(k_ring, steps_done)
-                m_key = start + hopper.lanes(BLOCK_M, 0, hopper.copy_layout(C_MAIN), INT)
-                c = hopper.lanes(C_MAIN, 1, hopper.copy_layout(C_MAIN), INT)
-                x_ptrs = x_ptr + (kl.unfold(m_key, x_stride_0) + c * x_stride_1)
-                m_key_mask = m_key < m_hi
-                c_mask = (c < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_MAIN
-                hopper.gather(hopper.slot(k_ring, steps_done), x_ptrs, m_key_mask & c_mask)
-                if C_REST:
-                    m_key = start + hopper.lanes(BLOCK_M, 0, hopper.copy_layout(C_REST), INT)
-                    c_2 = C_MAIN + hopper.lanes(C_REST, 1, hopper.copy_layout(C_REST), INT)
-                    x_ptrs = x_ptr + (kl.unfold(m_key, x_stride_0) + c_2 * x_stride_1)
-                    m_key_mask = m_key < m_hi
-                    c_mask_2 = (c_2 < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_C_REST
-                    hopper.gather(hopper.slot(k_ring, steps_done, 1), x_ptrs, m_key_mask & c_mask_2)
-                hopper.commit(k_ring, steps_done, False)
-                hopper.wait_free(v_ring, steps_done)
-                m_key = start + hopper.lanes(BLOCK_M, 0, hopper.copy_layout(K_MAIN), INT)
-                k = hopper.lanes(K_MAIN, 1, hopper.copy_layout(K_MAIN), INT)
-                x_k_ptrs = x_ptr + (kl.unfold(m_key, x_stride_0) + k * x_stride_1)
-                m_key_mask = m_key < m_hi
-                k_mask = (k < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_K_MAIN
-                hopper.gather(hopper.slot(v_ring, steps_done), x_k_ptrs, m_key_mask & k_mask)
-                if K_REST:
-                    m_key = start + hopper.lanes(BLOCK_M, 0, hopper.copy_layout(K_REST), INT)
-                    k = K_MAIN + hopper.lanes(K_REST, 1, hopper.copy_layout(K_REST), INT)
-                    x_k_ptrs = x_ptr + (kl.unfold(m_key, x_stride_0) + k * x_stride_1)
-                    m_key_mask = m_key < m_hi
-                    k_mask = (k < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_K_REST
-                    hopper.gather(hopper.slot(v_ring, steps_done, 1), x_k_ptrs, m_key_mask & k_mask)
-                hopper.commit(v_ring, steps_done, False)
-            steps_done += 1
-        tiles_done += 1
-        turn += 1
-        work = hopper.next_work(turn, tile_counter_ptr, dynamic)
-    if TMA and QUERY_SLOTS > 1:
-        if is_behind:
-            x_at = kl.clipped_rows(x_desc, v_offset, x_stride_0, v_start, v_end, 0)
-            hopper.tma_load(
-                v_ring, steps_done - 1, (x_desc, x_rest_desc) if K_REST else (x_desc,),
-                (x_at, kl.clipped_rows(x_rest_desc, v_offset, x_stride_0, v_start, v_end, K_MAIN)) if K_REST
-                else (x_at,)
-            )
-    is_behind = False
-
-    # No steps: the round ends.
-    hopper.post(work_queue, tiles_done, (0,))
-
-
-@gluon.jit
-def linear_weight_gradient_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, staging,
-    dy_ptr, bias_ptr, dw_ptr, dbias_ptr,
-    dy_stride_0, dy_stride_1, bias_stride_0, dw_stride_0, dw_stride_1, dbias_stride_0,
-    dw_position_stride, K, M,
-    BLOCK_M: tl.constexpr, K_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
-    TMA_QUERIES: tl.constexpr, TMA: tl.constexpr, BLOCK_N: tl.constexpr, K_REST: tl.constexpr, act: tl.constexpr,
-    INT: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, WEIGHT: tl.constexpr, K_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, C_PIECES: tl.constexpr, TMA_RESULT: tl.constexpr, BLOCK_K: tl.constexpr,
-    HEAD_MULTIPLE: tl.constexpr, EVEN_K: tl.constexpr, HAS_DBIAS: tl.constexpr,
-    dw_desc,
-):
-    """Takes its share of each tile's rows through their keys."""
-    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_M, 16)
-    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(K_MAIN, 16)
-    tiles_done = 0
-    steps_done = 0
-    if PINGPONG and CONSUMER == CONSUMERS - 1:
-        hopper.give_turn(0)
-    posted = hopper.read(work_queue, tiles_done, 5)
-    query_2 = CONSUMERS * tiles_done + CONSUMER
-    hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
-    hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-    q_2 = hopper.tiles(q_ring, query_2)
-    k_2 = hopper.tiles(k_ring, steps_done)
-    next_qk_2 = hopper.queries_by_keys(q_2, k_2)
-    qk = hopper.wait(0, next_qk_2)
-    while posted[0] > 0:
-        hopper.release(k_ring, steps_done)
-        steps, m_lo, m_hi, row_start, row_count = posted
-        acc = gl.zeros((BLOCK_N, K_MAIN), tl.float32, ACC_LAYOUT)
-        row_sum = gl.zeros((BLOCK_N,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
-        acc_rest = gl.zeros((BLOCK_N, K_REST), tl.float32, hopper.mma_layout(K_REST, 16)) if K_REST else None
-        m_base_2 = hopper.column_base(m_lo, BLOCK_M, SCORE_LAYOUT)
-        m_2 = m_base_2 + hopper.column_offset(BLOCK_M, SCORE_LAYOUT)
-        first_row = row_start + CONSUMER * BLOCK_N
-        n = first_row + hopper.lanes(BLOCK_N, 0, SCORE_LAYOUT, INT)
-        dy_ptrs_2 = dy_ptr + (kl.unfold(m_2, dy_stride_0) + n * dy_stride_1)
-        n_mask = n < row_count
-        m_mask_2 = m_2 < m_hi
-
-        # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dy_2 = tl.load(dy_ptrs_2, n_mask & m_mask_2).to(tl.float32)
-
-        # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
-        bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-        z_2 = qk + bias if HAS_BIAS else qk
-
-        # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
-        # gelu_tanh)
-        z_term_3 = kl.fast_sigmoid(z_2) * (1.0 + z_2 * (1.0 - kl.fast_sigmoid(z_2)))
-        z_tanh_2 = libdevice.tanh(0.7978845608028654 * (z_2 + 0.044715 * (z_2 * z_2 * z_2)))
-        z_term_4 = 0.3989422804014327 * z_2
-        z_term_5 = 0.5 * (1.0 + z_tanh_2) + z_term_4 * (1.0 - z_tanh_2 * z_tanh_2) * (1.0 + 0.134145 * z_2 * z_2)
-        z_term_4 *= tl.exp2(-0.5 * z_2 * z_2 * 1.4426950408889634)
-        z_term_4 = z_term_5 if act == "gelu_tanh" else 0.5 * (1.0 + tl.erf(z_2 * 0.7071067811865476)) + z_term_4
-        slope_2 = tl.where(z_2 > 0.0, 1.0, 0.0) if act == "relu" else z_term_3 if act == "silu" else z_term_4
-
-        # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dz_2 = dy_2 if act == "identity" else (dy_2 * slope_2).to(T).to(tl.float32)
-        weight_2 = dz_2
-        if m_lo + BLOCK_M > M:
-            m_hi_minimum = tl.minimum(tl.maximum(M, 0), m_hi)
-            mask = m_2 < m_hi_minimum
-            weight_2 = tl.where(mask, weight_2, 0.0)
-        row_sum += tl.sum(weight_2, 1)
-        p_operand = hopper.as_operand(weight_2, WEIGHT, ACC_LAYOUT)
-        query = CONSUMERS * tiles_done + CONSUMER
-        q = hopper.tiles(q_ring, query)
-        m_hi_minimum = tl.minimum(tl.maximum(M, 0), m_hi)
-        for step in range(1, steps):
-            hopper.wait_full(k_ring, steps_done + 1, TMA)
-            if PINGPONG:
-                hopper.take_turn(CONSUMER)
-            k = hopper.tiles(k_ring, steps_done + 1)
-            next_qk = hopper.queries_by_keys(q, k)
-            hopper.wait_full(v_ring, steps_done, TMA)
-            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            if K_REST:
-                pv_rest = hopper.wgmma(
-                    hopper.operand_for(p_operand, hopper.mma_layout(K_REST, 16)), hopper.slot(v_ring, steps_done, 1),
-                    acc_rest
-                )
-            else:
-                pv_rest = None
-            if PINGPONG:
-                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
-            qk = hopper.wait(K_PIECES, next_qk)
-            hopper.release(k_ring, steps_done + 1)
-            start = m_lo + step * BLOCK_M
-            m_base = hopper.column_base(start, BLOCK_M, SCORE_LAYOUT)
-            m = m_base + hopper.column_offset(BLOCK_M, SCORE_LAYOUT)
-            dy_ptrs = dy_ptr + (kl.unfold(m, dy_stride_0) + n * dy_stride_1)
-            m_mask = m < m_hi
-
-            # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-            dy = tl.load(dy_ptrs, n_mask & m_mask).to(tl.float32)
-
-            # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
-            z = qk + bias if HAS_BIAS else qk
-
-            # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
-            # gelu_tanh)
-            slope = kl.fast_sigmoid(z) * (1.0 + z * (1.0 - kl.fast_sigmoid(z)))
-            z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
-            z_term = 0.3989422804014327 * z
-            z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
-            z_term *= tl.exp2(-0.5 * z * z * 1.4426950408889634)
-            z_term = z_term_2 if act == "gelu_tanh" else 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term
-            slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else slope if act == "silu" else z_term
-
-            # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-            dz = dy if act == "identity" else (dy * slope).to(T).to(tl.float32)
-            weight = dz
-            if start + BLOCK_M > M:
-                mask = m < m_hi_minimum
-                weight = tl.where(mask, weight, 0.0)
-            row_sum += tl.sum(weight, 1)
-            if UNDER:
-                hopper.scheduling_barrier(steps_done)
-            acc = hopper.wait(0, pv, p_operand)
-            if K_REST:
-                acc_rest = hopper.wait(0, pv_rest)
-            hopper.release(v_ring, steps_done)
-            p_operand = hopper.as_operand(weight, WEIGHT, ACC_LAYOUT)
-            steps_done += 1
-        hopper.release(q_ring, query)
-        tiles_done += 1
-        posted = hopper.read(work_queue, tiles_done, 5)
-        if PINGPONG:
-            hopper.take_turn(CONSUMER)
-        hopper.wait_full(v_ring, steps_done, TMA)
-        pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-        if K_REST:
-            pv_rest = hopper.wgmma(
-                hopper.operand_for(p_operand, hopper.mma_layout(K_REST, 16)), hopper.slot(v_ring, steps_done, 1),
-                acc_rest
-            )
-        else:
-            pv_rest = None
-        query = CONSUMERS * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
-        hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-        q = hopper.tiles(q_ring, query)
-        k = hopper.tiles(k_ring, steps_done + 1)
-        next_qk = hopper.queries_by_keys(q, k)
-        if PINGPONG:
-            hopper.give_turn((CONSUMER + 1) % CONSUMERS)
-        acc = hopper.wait(C_PIECES, pv, p_operand)
-        if K_REST:
-            acc_rest = hopper.wait(C_PIECES, pv_rest)
-        hopper.release(v_ring, steps_done)
-        steps_done += 1
-        acc = (hopper.side_by_side(acc, acc_rest) if K_REST else acc)
-        if TMA_RESULT:
-            # dw[n, k] = sum(m: dz * x[m, k])
-            dw_at = hopper.clipped_positions(
-                dw_desc, first_row * dw_stride_0, dw_position_stride, first_row, row_count, 0
-            )
-            dw = acc.to(T)
-            hopper.tma_store(dw_desc, dw_at, dw, staging.index(CONSUMER))
-        else:
-            # dw[n, k] = sum(m: dz * x[m, k])
-            dw = acc.to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_K)
-            dw = gl.convert_layout(dw, STORE_LAYOUT)
-            n = first_row + hopper.lanes(BLOCK_N, 0, STORE_LAYOUT, INT)
-            k = hopper.lanes(BLOCK_K, 1, STORE_LAYOUT, INT)
-            n_mask = n < row_count
-            k_mask = (k < K // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_K
-            tl.store(dw_ptr + (n * dw_stride_0 + k * dw_stride_1), dw, n_mask & k_mask)
-        if HAS_DBIAS:
-            RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_K, 16)
-
-            # dbias[n] = sum(m: dz)
-            dbias = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None].to(T)
-            n = first_row + hopper.lanes(BLOCK_N, 0, RESULT_LAYOUT, INT)
-            n_mask = n < row_count
-            tl.store(dbias_ptr + n * dbias_stride_0, dbias, n_mask)
-        qk = hopper.wait(0, next_qk)
-    if TMA_RESULT:
-        hopper.finish_stores()
 
 
 @triton.jit(do_not_specialize=["splits", "n_tiles", "m_tiles", "first_m_tile", "M"])
@@ -823,4 +410,277 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="fe0a8a8d4dc4")
+@gluon.jit(do_not_specialize=["splits", "n_tiles", "k_tiles", "M"])
+def linear_weight_gradient_hopper_contract(
+    dy_ptr, x_ptr, dw_ptr, partial_ptr, early_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    early_stride_0, early_stride_1,
+    N, K, splits, n_tiles, k_tiles, M,
+    T: tl.constexpr, STAGES: tl.constexpr, SWAP: tl.constexpr, BLOCK_N: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, PARTS: tl.constexpr, BLOCK_M: tl.constexpr, DY_TRANSPOSED: tl.constexpr, BLOCK_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PINGPONG: tl.constexpr, OVERLAP: tl.constexpr, REGISTERS: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BACKS_LEFT: tl.constexpr,
+    MAIN_PIECE: tl.constexpr, REST_PIECE: tl.constexpr, STACKED: tl.constexpr, UNROLL: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, x_desc, x_rest_desc, dw_desc, dw_rest_desc,
+):
+    """One warp group loads, and two multiply. Writes dw."""
+    dy_tiles = hopper.allocate_parts(
+        T, STAGES, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], BLOCK_M, DY_TRANSPOSED
+    )
+    x_tiles = hopper.allocate_parts(T, STAGES, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], BLOCK_M, X_TRANSPOSED)
+    ring = hopper.make_operand_ring(dy_tiles + x_tiles, True, False, 1 if PINGPONG else 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                linear_weight_gradient_hopper_contract_producer,
+                (
+                    ring, N, K, splits, n_tiles, k_tiles, M, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K,
+                    BLOCK_M, SWAP, PARTS, MAIN, REST, DY_TRANSPOSED, X_TRANSPOSED, dy_desc, dy_rest_desc, early_desc,
+                    early_rest_desc, x_desc, x_rest_desc
+                )
+            ),
+            (
+                linear_weight_gradient_hopper_contract_consumer,
+                (
+                    0, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
+                    MAIN, REST, UNROLL, X_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc
+                )
+            ),
+            (
+                linear_weight_gradient_hopper_contract_consumer,
+                (
+                    1, ring, x_tiles, dy_tiles, dw_ptr, partial_ptr, dw_stride_0, dw_stride_1, partial_stride_1,
+                    partial_stride_2, partial_stride_3, N, K, splits, n_tiles, k_tiles, M, PINGPONG, SWAP, MAIN_PIECE,
+                    PARTS, REST_PIECE, INT, SPLIT, GROUP, BACKS_UP, BLOCK_N, BACKS_LEFT, BLOCK_K, BLOCK_M, STACKED,
+                    MAIN, REST, UNROLL, X_TRANSPOSED, DY_TRANSPOSED, PIECES, EVEN_K, T, dw_desc, dw_rest_desc
+                )
+            ),
+        ],
+        [4, 4],
+        (REGISTERS, REGISTERS),
+    )
+
+
+@gluon.jit
+def linear_weight_gradient_hopper_contract_producer(
+    ring,
+    N, K, splits, n_tiles, k_tiles, M,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, SWAP: tl.constexpr, PARTS: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, DY_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    dy_desc, dy_rest_desc, early_desc, early_rest_desc, x_desc, x_rest_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        for k_tile in range(k_first, k_end, BLOCK_M):
+            dy_at = hopper.part_coordinates(
+                (), n_start, k_tile, (BLOCK_N,) if not SWAP else (MAIN, REST)[:PARTS], DY_TRANSPOSED
+            )
+            x_at = hopper.part_coordinates(
+                (), k_start, k_tile, (BLOCK_K,) if SWAP else (MAIN, REST)[:PARTS], X_TRANSPOSED
+            )
+            hopper.tma_load(
+                ring, step,
+                (
+                    (dy_desc, dy_rest_desc)[:1 if not SWAP else PARTS] if dy_desc is not None
+                    else (early_desc, early_rest_desc)[:1 if not SWAP else PARTS]
+                )
+                + (x_desc, x_rest_desc)[:1 if SWAP else PARTS],
+                dy_at + x_at
+            )
+            step += 1
+
+
+@gluon.jit
+def linear_weight_gradient_hopper_contract_consumer(
+    CONSUMER: tl.constexpr, ring, x_tiles, dy_tiles,
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, splits, n_tiles, k_tiles, M,
+    PINGPONG: tl.constexpr, SWAP: tl.constexpr, MAIN_PIECE: tl.constexpr, PARTS: tl.constexpr, REST_PIECE: tl.constexpr,
+    INT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr,
+    BACKS_LEFT: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr, STACKED: tl.constexpr, MAIN: tl.constexpr,
+    REST: tl.constexpr, UNROLL: tl.constexpr, X_TRANSPOSED: tl.constexpr, DY_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, EVEN_K: tl.constexpr, T: tl.constexpr,
+    dw_desc, dw_rest_desc,
+):
+    """Works out half of each tile, or every second tile."""
+    HALF: tl.constexpr = 0 if PINGPONG else CONSUMER
+    PIECE_HEIGHTS: tl.constexpr = (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE) if SWAP else (64, 64)
+    PIECE_WIDTHS: tl.constexpr = (64, 64) if SWAP else (MAIN_PIECE, REST_PIECE if PARTS > 1 else MAIN_PIECE)
+    PIECE_LAYOUTS: tl.constexpr = (
+        hopper.result_layout(MAIN_PIECE, SWAP), hopper.result_layout(REST_PIECE if PARTS > 1 else MAIN_PIECE, SWAP)
+    )
+    dw_staging = hopper.allocate_staging((dw_desc, dw_rest_desc)[:PARTS]) if dw_desc is not None else ()
+    turn = 0
+    if PINGPONG and CONSUMER == 1:
+        hopper.give_turn(0)
+    step = 0
+    parts = splits if SPLIT else 1
+    for tile in range(tl.program_id(0).to(INT), parts * n_tiles * k_tiles, tl.num_programs(0)):
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % parts
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
+        k_start = tl.maximum(tl.minimum(k_tile * BLOCK_K, K - BLOCK_K), 0) if BACKS_LEFT else k_tile * BLOCK_K
+        k_first, k_end = kl.split_k_range(0, M, split, splits, BLOCK_M, SPLIT)
+        if turn % 2 == CONSUMER if PINGPONG else True:
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+
+            # dw[n, k] = sum(m: dz * x[m, k])
+            total_acc = hopper.zero_totals(tl.float32, STACKED, (MAIN, REST)[:PARTS], SWAP)
+            for COUNT in tl.static_range(UNROLL, 0, -1):
+                first, end = hopper.steps_in_groups(k_first, k_end, BLOCK_M, COUNT, UNROLL)
+                for k_tile_2 in range(first, end, COUNT * BLOCK_M):
+                    hopper.wait_full(ring, step, True)
+                    for chunk in tl.static_range(COUNT):
+                        number = step + chunk
+                        if chunk > 0:
+                            hopper.wait_full(ring, number, True)
+                        for stack in tl.static_range(STACKED):
+                            if SWAP:
+                                a = hopper.first_operand(
+                                    ring, number, x_tiles, (HALF * STACKED + stack) * 64, X_TRANSPOSED
+                                )
+                            else:
+                                a = hopper.first_operand(
+                                    ring, number, dy_tiles, (HALF * STACKED + stack) * 64, DY_TRANSPOSED
+                                )
+                            if SWAP:
+                                b = hopper.second_operands(ring, number, dy_tiles, DY_TRANSPOSED)
+                            else:
+                                b = hopper.second_operands(ring, number, x_tiles, X_TRANSPOSED)
+                            total_acc = hopper.multiply_into(total_acc, stack, a, b, SWAP, stack + 1)
+                            if stack == 0:
+                                hopper.release_if(ring, number - 1, k_tile_2 + chunk > first)
+                    step += COUNT
+                if PINGPONG and COUNT == 1:
+                    hopper.give_turn(1 - CONSUMER)
+                total_acc = hopper.finished(total_acc, SWAP)
+                hopper.release_if(ring, step - 1, end > first)
+            for subtile in tl.static_range(STACKED * PARTS - 1, -1, -1):
+                for piece in tl.static_range(PIECES if subtile % PARTS == 0 else REST // REST_PIECE):
+                    if SPLIT:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        n_out = (
+                            first_row
+                            + hopper.lanes(PIECE_HEIGHTS[subtile % PARTS], 0, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        )
+                        n_out_mask = n_out < N
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        k_out = hopper.lanes(PIECE_WIDTHS[subtile % PARTS], 1, PIECE_LAYOUTS[subtile % PARTS], INT)
+                        k_out = first_column + k_out
+                        k_out_mask = (k_out < K) | EVEN_K
+                        partial_ptrs = (
+                            partial_ptr + split * partial_stride_1 + n_out * partial_stride_2 + k_out * partial_stride_3
+                        )
+                        tl.store(
+                            partial_ptrs,
+                            hopper.piece_of(
+                                total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                            ),
+                            n_out_mask & k_out_mask
+                        )
+                    else:
+                        first_row = (
+                            n_start
+                            + (
+                                subtile % PARTS * MAIN + piece * MAIN_PIECE if SWAP
+                                else (HALF * STACKED + subtile // PARTS) * 64
+                            )
+                        )
+                        first_column = (
+                            k_start
+                            + (
+                                (HALF * STACKED + subtile // PARTS) * 64 if SWAP
+                                else subtile % PARTS * MAIN + piece * MAIN_PIECE
+                            )
+                        )
+                        total = hopper.piece_of(
+                            total_acc[subtile], piece, PIECES if subtile % PARTS == 0 else REST // REST_PIECE, SWAP
+                        )
+                        n_moved = (
+                            first_row
+                            + hopper.lanes(
+                                PIECE_HEIGHTS[subtile % PARTS], 0,
+                                hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T), INT
+                            )
+                        )
+                        k_moved = hopper.lanes(
+                            PIECE_WIDTHS[subtile % PARTS], 1, hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T),
+                            INT
+                        )
+                        k_moved = first_column + k_moved
+                        n_moved_mask = n_moved < N
+                        k_moved_mask = (k_moved < K) | EVEN_K
+
+                        # dw[n, k] = sum(m: dz * x[m, k])
+                        if dw_desc is not None:
+                            hopper.tma_store(
+                                (dw_desc, dw_rest_desc)[subtile % PARTS], (first_row, first_column), total.to(T),
+                                dw_staging[subtile % PARTS]
+                            )
+                        else:
+                            dw_ptrs = dw_ptr + n_moved * dw_stride_0 + k_moved * dw_stride_1
+                            dw_mask = n_moved_mask & k_moved_mask
+                            tl.store(
+                                dw_ptrs,
+                                gl.convert_layout(total.to(T), hopper.vector_layout(PIECE_WIDTHS[subtile % PARTS], T)),
+                                dw_mask
+                            )
+        elif PINGPONG:
+            step += hopper.count_steps(k_first, k_end, BLOCK_M)
+        turn += 1
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "splits"])
+def linear_weight_gradient_hopper_contract_merge(
+    dw_ptr, partial_ptr,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, n_tiles, k_tiles, splits,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dw."""
+    pid = tl.program_id(0).to(INT)
+    kl.pdl_wait(OVERLAP)
+    _, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
+    n_start = n_tile * BLOCK_N
+    k_start = k_tile * BLOCK_K
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+    n_mask = n < N
+    k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+    k_mask = k < K
+    partial_ptrs = partial_ptr + n * partial_stride_2 + k * partial_stride_3
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, splits, tl.float32)
+
+    # dw[n, k] = sum(m: dz * x[m, k])
+    tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
+
+
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="6625f414d889")

@@ -795,4 +795,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="0bbe0aaea368")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="7b4f0a978ab5")

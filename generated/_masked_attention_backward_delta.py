@@ -128,31 +128,28 @@ def masked_attention_backward_delta_row_flat(
     delta_stride_0, delta_stride_1, delta_stride_2,
     E, B, G, R, I,
     INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes delta."""
     pid_b_h_i = tl.program_id(0).to(INT)
     b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
     b_h_i_mask = b_h_i < B * (G * R) * I
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = b_h_i * do_stride_2
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        do_ptrs = do_ptr + kl.multiple_of(b_h_i * do_stride_2, ALIGN) + e_sector * do_stride_3
         kl.prefetch(do_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
         o_ptrs = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ALIGN) + e_sector * o_stride_3
         kl.prefetch(o_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e])
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
-    do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
-    o_ptrs = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ROW_ALIGN) + e * o_stride_3
-    o = kl.load_row(o_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(b_h_i * do_stride_2, ALIGN) + e * do_stride_3
+    do = tl.load(do_ptrs, b_h_i_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b_h_i * o_stride_2, ALIGN) + e * o_stride_3
+    o = tl.load(o_ptrs, b_h_i_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 1, keep_dims=True)
     tl.store(delta_ptr + b_h_i * delta_stride_2, total, b_h_i_mask, eviction_policy=EVICT_STORES)
 
@@ -313,9 +310,8 @@ def masked_attention_backward_delta_row(
     delta_stride_0, delta_stride_1, delta_stride_2,
     i_tiles, h_tiles, E, B, G, R, I,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -329,25 +325,24 @@ def masked_attention_backward_delta_row(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        do_ptrs = (
+            do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e_sector * do_stride_3
+        )
         kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_offset = b * o_stride_0 + h * o_stride_1 + i * o_stride_2
-        o_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
-        kl.prefetch(o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_3, o_mask)
+        o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e_sector * o_stride_3
+        kl.prefetch(o_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h, i] = sum(e: do[b, h, i, e] * o[b, h, i, e])
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
-    do = kl.load_row(do_ptrs, b_mask & h_mask & i_mask, e_tile, EVICT).to(tl.float32)
-    o_offset = b * o_stride_0 + h * o_stride_1 + i * o_stride_2
-    o_ptrs = o_ptr + kl.multiple_of(o_offset, ROW_ALIGN) + e * o_stride_3
-    o = kl.load_row(o_ptrs, b_mask & h_mask & i_mask, e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+    do_mask = b_mask & h_mask & i_mask & e_mask
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(b * o_stride_0 + h * o_stride_1 + i * o_stride_2, ALIGN) + e * o_stride_3
+    o_mask = b_mask & h_mask & i_mask & e_mask
+    o = tl.load(o_ptrs, o_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 3, keep_dims=True)
     delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
     tl.store(delta_ptrs, total, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
@@ -407,4 +402,4 @@ def masked_attention_backward_delta_looped(
     tl.store(delta_ptrs, total, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_delta, DESCRIPTION, digest="2e1fc64504a6")
+KERNEL = runtime.Kernel(masked_attention_backward_delta, DESCRIPTION, digest="eea6d74fe83e")

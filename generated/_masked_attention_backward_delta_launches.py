@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_delta",
-    digest="2e1fc64504a6",
+    digest="eea6d74fe83e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -548,7 +548,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row_flat",
-            digest="ecc0b4fe6217",
+            digest="113a8526cf64",
             applies=(
                 "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
                 " and (stride4.o == stride2.o * G * R * I or B == 1)"
@@ -595,54 +595,29 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B * G * R * I, tile.b_h_i) * tile.b_h_i *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part18 / rate.clock,"
-                " estimate.part23, (estimate.part24 *"
-                " (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part22 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part18)"
-                " + max(estimate.part24 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part26) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part18 / rate.clock + estimate.part23 + estimate.part26))"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part2 * estimate.part16 / rate.clock,"
+                " estimate.part20, (estimate.part21 *"
+                " (estimate.part22 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part19 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part16)"
+                " + max(estimate.part21 * estimate.part22 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part23) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part16 / rate.clock + estimate.part20 + estimate.part23))"
             ),
             terms=(
                 ("launch.elements", "tile.b_h_i * next_power_of_2(E)"),
@@ -661,82 +636,69 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part7",
                     (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part8", "min(estimate.part6, 16 // bytes_of(T))"),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.do, estimate.part0) < 16"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.do, estimate.part0) < 16"
                         " else gcd(16, stride1.do, estimate.part0), 16, 16 // bytes_of(T)) if stride2.do == 1"
-                        " else 1, tile.b_h_i), min(min(estimate.part7 if gcd(16, stride2.do, E) < 16"
+                        " else 1, tile.b_h_i), min(min(estimate.part6 if gcd(16, stride2.do, E) < 16"
                         " else gcd(16, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)), estimate.part8)"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part10",
+                    "estimate.part8",
                     (
                         "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(E)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
-                    "estimate.part11",
-                    "max(min(estimate.part9, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part9",
+                    "max(min(estimate.part7, tile.b_h_i * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
+                (
+                    "estimate.part11",
+                    (
+                        "cdiv(tile.b_h_i, min(tile.b_h_i,"
+                        " cdiv(config.warps * gpu.warp_size * estimate.part9, next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part12",
+                    "cdiv(cdiv(max(E, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+                ),
                 (
                     "estimate.part13",
                     (
-                        "cdiv(tile.b_h_i, min(tile.b_h_i,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part11, next_power_of_2(E))))"
+                        "max(min(min(estimate.part6 if gcd(16, stride1.o, estimate.part0) < 16"
+                        " else gcd(16, stride1.o, estimate.part0), 16, 16 // bytes_of(T)) if stride2.o == 1"
+                        " else 1, tile.b_h_i), min(min(estimate.part6 if gcd(16, stride2.o, E) < 16"
+                        " else gcd(16, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part14",
-                    "cdiv(cdiv(max(E, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part12) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part12, estimate.part11))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part15",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.o, estimate.part0) < 16"
-                        " else gcd(16, stride1.o, estimate.part0), 16, 16 // bytes_of(T)) if stride2.o == 1"
-                        " else 1, tile.b_h_i), min(min(estimate.part7 if gcd(16, stride2.o, E) < 16"
-                        " else gcd(16, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, next_power_of_2(E)), estimate.part8)"
-                    ),
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part16",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part9 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part14) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part14, estimate.part13))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "min(min(estimate.part16, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part18",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4 if stride2.do == 1 else 1.0),"
@@ -747,54 +709,53 @@ DESCRIPTION = runtime.Description(
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part4 * 4.0"
                         " * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part4 if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part16 - estimate.part17) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " * ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part19", "fitted.nest_peeled * float(estimate.part14) if estimate.part6 > 1 else 0.0"),
                 (
-                    "estimate.part20",
+                    "estimate.part17",
                     (
                         "min(min(1 if gcd(16, estimate.part0) < 16 else gcd(16, estimate.part0), 16, 4)"
                         " if stride1.delta == 1 else 1, tile.b_h_i)"
                     ),
                 ),
-                ("estimate.part21", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part9))"),
                 (
-                    "estimate.part22",
+                    "estimate.part19",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) + estimate.part19)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
-                        " estimate.part19 + (0.0 if min(estimate.part15,"
-                        " cdiv(next_power_of_2(E) * tile.b_h_i, config.warps * gpu.warp_size)) == estimate.part11"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part21)) +"
-                        " (fitted.nest_across_warps if estimate.part12 > estimate.part21 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part12 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part12, estimate.part13)) +"
+                        " (0.0 if min(estimate.part13, cdiv(next_power_of_2(E) * tile.b_h_i, config.warps *"
+                        " gpu.warp_size)) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+                        " (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part18)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part18 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part20",
                     (
                         "float(cdiv(tiles(estimate.part0, tile.b_h_i), gpu.sms) * config.warps * gpu.warp_size) *"
-                        " estimate.part22 / rate.lanes / rate.clock"
+                        " estimate.part19 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part21",
                     (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part17, rate.threads) /"
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part5 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part25", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part26", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part22", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part23", "float(tiles(estimate.part0, tile.b_h_i)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -809,7 +770,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -852,112 +812,31 @@ DESCRIPTION = runtime.Description(
                         "tile.b_h_i",
                         "next_power_of_2(E)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -1990,7 +1869,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="c362ce08a67f",
+            digest="6c3edb350bbd",
             preferred=(
                 "next_power_of_2(E) <= 16384 and not"
                 " ((stride4.do == stride2.do * G * R * I or B == 1)"
@@ -2065,54 +1944,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
                         " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                        " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                        " else 1) - 1 == 0 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                        " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                        " else 1) - 1 == 0 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                 ),
@@ -2120,13 +1959,13 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part32, estimate.part39,"
-                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31)"
-                " + max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part39 + estimate.part42))"
+                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part29, estimate.part35,"
+                " (estimate.part36 * (estimate.part37 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part34 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part28)"
+                " + max(estimate.part36 * estimate.part37 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part38) + fitted.nest_not_overlapped *"
+                " (estimate.part29 + estimate.part35 + estimate.part38))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
@@ -2141,122 +1980,106 @@ DESCRIPTION = runtime.Description(
                     "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * estimate.part5 * float(bytes_of(T))",
                 ),
                 ("estimate.part7", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part8", "gcd(16, E, stride4.do, stride3.do, stride2.do)"),
+                ("estimate.part8", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
                 (
                     "estimate.part9",
                     (
-                        "16 // bytes_of(T) if estimate.part8 < 16 // bytes_of(T) and next_power_of_2(E) >= 512"
-                        " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and estimate.part8 == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                        " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.o >= 0 and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                        " else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part8"
+                        " if estimate.part8 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part10", "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"),
+                ("estimate.part10", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part11", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part12", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
                 (
-                    "estimate.part11",
+                    "estimate.part13",
                     (
-                        "max(1 if estimate.part9 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part10 if estimate.part10 < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part13", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                ("estimate.part15", "min(estimate.part9, 16 // bytes_of(T))"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part7 < 16"
-                        " else estimate.part7, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
+                        "max(min(min(estimate.part9 if estimate.part7 < 16 else estimate.part7, 16, 16 // bytes_of(T))"
+                        " if stride4.do == 1 else 1, tile.b),"
+                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 16 // bytes_of(T))"
                         " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part9 if estimate.part11 < 16 else estimate.part11, 16, 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part11 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), estimate.part15)"
+                        " min(min(estimate.part9 if estimate.part12 < 16 else estimate.part12, 16, 16 // bytes_of(T))"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(estimate.part13, tile.b * tile.h * tile.i * next_power_of_2(E) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
                 (
                     "estimate.part17",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part9 - 1 == 0 else next_power_of_2(E)"
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part15,"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part18",
                     (
-                        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18,"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.i *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part19",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h * tile.i"
                         " * next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part20",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
-                        " estimate.part21 * estimate.part22"
+                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16) * estimate.part17 *"
+                        " estimate.part18 * estimate.part19"
                     ),
                 ),
-                ("estimate.part24", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
-                ("estimate.part25", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part26", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part27", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part21", "gcd(16, stride3.o, stride2.o, stride1.o, B)"),
+                ("estimate.part22", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part23", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part24", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                (
+                    "estimate.part25",
+                    (
+                        "max(min(min(estimate.part9 if estimate.part21 < 16"
+                        " else estimate.part21, 16, 16 // bytes_of(T)) if stride4.o == 1 else 1, tile.b),"
+                        " min(min(estimate.part9 if estimate.part22 < 16 else estimate.part22, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part9 if estimate.part23 < 16 else estimate.part23, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, tile.i),"
+                        " min(min(estimate.part9 if estimate.part24 < 16 else estimate.part24, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part20, estimate.part17 * estimate.part18 * estimate.part19))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    "min(min(estimate.part26, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
                 (
                     "estimate.part28",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part24 < 16"
-                        " else estimate.part24, 16, 16 // bytes_of(T)) if stride4.o == 1 else 1, tile.b),"
-                        " min(min(estimate.part11 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part11 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, tile.i),"
-                        " min(min(estimate.part11 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), estimate.part15)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part23) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part23, estimate.part20 * estimate.part21 * estimate.part22))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    "min(min(estimate.part29, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part31",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part5 if stride4.do == 1"
@@ -2277,62 +2100,60 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) if stride2.delta == 1 else 1.0), estimate.part3 *"
                         " (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - estimate.part30) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part26 - estimate.part27) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part32", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part31 / rate.clock"),
-                ("estimate.part33", "fitted.nest_peeled * float(estimate.part23) if estimate.part9 > 1 else 0.0"),
-                ("estimate.part34", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                ("estimate.part29", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part28 / rate.clock"),
+                ("estimate.part30", "gcd(16, stride3.delta, stride1.delta, G * R)"),
                 (
-                    "estimate.part35",
+                    "estimate.part31",
                     (
                         "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
                         " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4) if stride2.delta == 1"
+                        " min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride2.delta == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
                         " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part36", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
-                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                ("estimate.part32", "float(estimate.part17 * estimate.part18 * estimate.part19)"),
+                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
                 (
-                    "estimate.part38",
+                    "estimate.part34",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part23 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) +"
-                        " estimate.part33) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28))"
-                        " + estimate.part33 + (0.0 if min(estimate.part28,"
-                        " cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
-                        " estimate.part35)) + (0.0 if min(estimate.part35,"
+                        " (fitted.nest_issue * float(estimate.part20 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20, estimate.part13)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
+                        " config.warps * gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18 * estimate.part19,"
+                        " estimate.part31)) + (0.0 if min(estimate.part31,"
                         " cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part36)) / 1.0) +"
-                        " (0.0 + estimate.part36 * (fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part32)) / 1.0) +"
+                        " (0.0 + estimate.part32 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part33 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part35",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part34 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part36",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part30, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part27, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part41", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part42", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part37", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part38", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2347,7 +2168,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -2396,174 +2216,33 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "next_power_of_2(E)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
                             " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
                             " else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.o == 1 and aligned.o > 0 and stride4.o >= 0"
-                            " and stride4.o % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.o >= 0 and stride3.o % (16 // bytes_of(T)) == stride3.do %"
-                            " (16 // bytes_of(T)) and stride2.o >= 0"
-                            " and stride2.o % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.o, stride3.o, stride2.o) < 16"
-                            " else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

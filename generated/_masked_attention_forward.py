@@ -911,4 +911,4 @@ def masked_attention_forward_looped(
     tl.store(saved_lse_ptrs, saved_lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention_forward, DESCRIPTION, digest="69942030cbe4")
+KERNEL = runtime.Kernel(masked_attention_forward, DESCRIPTION, digest="0647d4c8e44a")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_forward",
-    digest="69942030cbe4",
+    digest="0647d4c8e44a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="3551f4cf3cab",
+            digest="8df7fdabe715",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -113,7 +113,9 @@ DESCRIPTION = runtime.Description(
                             " if tile.i < 64 else (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2) //"
                             " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1))), 16)"
                             " if tile.i > 16 and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) >"
-                            " gpu.sms else max(fit(64 if tile.i > 32"
+                            " gpu.sms and not (tile.i >= 64"
+                            " and ((stride2.bias % 16 if given.bias else 0) > 0 or stride2.mask % 16 > 0))"
+                            " else max(fit(64 if tile.i > 32"
                             " or 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
                             " or stream.key_bytes > 256 else 128,"
                             " (min((gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // 2, 65536)"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_delta",
-    digest="646523f38e31",
+    digest="ba38c96ce4ea",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -42,7 +42,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="f08b767055d3",
+            digest="466e518119fa",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -94,43 +94,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) >"
-                        " 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1 == 0 else next_power_of_2(E)) <="
-                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -138,13 +110,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
                 " (float(4) if given.v_scale else 0.0) + estimate.part2 + (estimate.part3 if given.sink else 0.0) +"
-                " estimate.part2 + (0.0 + estimate.part2)) / rate.memory, estimate.part31, estimate.part39,"
-                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part38 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30)"
-                " + max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part42) + fitted.nest_not_overlapped *"
-                " (estimate.part31 + estimate.part39 + estimate.part42))"
+                " estimate.part2 + (0.0 + estimate.part2)) / rate.memory, estimate.part30, estimate.part37,"
+                " (estimate.part38 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part36 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part29)"
+                " + max(estimate.part38 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part30 + estimate.part37 + estimate.part40))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
@@ -158,134 +130,122 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part7", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 ("estimate.part8", "1.0 * float(max(E, 1)) * estimate.part6 * estimate.part7 * 2.0"),
                 ("estimate.part9", "1.0 * estimate.part6 * estimate.part7 * 4.0"),
+                ("estimate.part10", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
                 (
-                    "estimate.part10",
+                    "estimate.part11",
                     (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.saved_mixed == 1"
-                        " and aligned.saved_mixed > 0 and stride3.saved_mixed >= 0"
-                        " and stride3.saved_mixed % 8 == stride3.do % 8 and stride2.saved_mixed >= 0"
-                        " and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part10 if estimate.part10 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part11", "gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"),
+                ("estimate.part12", "gcd(16, stride3.do, stride1.do, G * R)"),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
-                        "max(1 if estimate.part10 > 1 else 0 if stride1.do == 1 and stride1.saved_mixed == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part11 if estimate.part11 < 16 else 1, 1)"
+                        "max(min(min(estimate.part11 if gcd(16, stride2.do, stride1.do, N) < 16"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
+                        " min(min(estimate.part11 if estimate.part12 < 16 else estimate.part12, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part11 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part13", "gcd(16, stride3.do, stride1.do, G * R)"),
                 (
                     "estimate.part14",
                     (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)), min(estimate.part10, 8))"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part10 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "max(min(estimate.part14, tile.t * tile.h * next_power_of_2(E) //"
+                        "max(min(estimate.part13, tile.t * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part15,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part16,"
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part15, tile.h *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.h *"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16) * estimate.part17 *"
+                        " estimate.part18"
                     ),
                 ),
+                ("estimate.part20", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
                 (
-                    "estimate.part20",
+                    "estimate.part21",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part15) * estimate.part15, estimate.part17) * estimate.part18 *"
-                        " estimate.part19"
-                    ),
-                ),
-                ("estimate.part21", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part12 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
+                        "max(min(min(estimate.part11 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
                         " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
                         " if stride3.saved_mixed == 1 else 1, tile.t),"
-                        " min(min(estimate.part12 if estimate.part21 < 16 else estimate.part21, 16, 8)"
+                        " min(min(estimate.part11 if estimate.part20 < 16 else estimate.part20, 16, 8)"
                         " if stride2.saved_mixed == 1 else 1, tile.h),"
-                        " min(min(estimate.part12 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
+                        " min(min(estimate.part11 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
                         " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, next_power_of_2(E)), min(estimate.part10, 8))"
+                        " if stride1.saved_mixed == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part23", "gcd(16, stride2.saved_lse, G * R)"),
+                ("estimate.part22", "gcd(16, stride2.saved_lse, G * R)"),
                 (
-                    "estimate.part24",
+                    "estimate.part23",
                     (
                         "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16"
                         " else gcd(16, stride1.saved_lse, N), 16, 4) if stride2.saved_lse == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
                         " if stride1.saved_lse == 1 else 1, tile.h))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, tile.h)",
                 ),
-                ("estimate.part26", "gcd(16, stride2.dkept, G * R)"),
+                ("estimate.part25", "gcd(16, stride2.dkept, G * R)"),
                 (
-                    "estimate.part27",
+                    "estimate.part26",
                     (
                         "max(min(min(1 if gcd(16, stride1.dkept, N) < 16 else gcd(16, stride1.dkept, N), 16, 4)"
                         " if stride2.dkept == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4) if stride1.dkept == 1"
+                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride1.dkept == 1"
                         " else 1, tile.h))"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (0.5 if estimate.part14 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " (0.5 if estimate.part22 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
+                        " (0.5 if estimate.part13 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
+                        " (0.5 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part19) +"
                         " (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part19) +"
-                        " ((1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.sink else 0.0) + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part19) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part20, estimate.part18 * estimate.part19, estimate.part18))) + 1.0"
+                        " (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part18) +"
+                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part17)"
+                        " if given.sink else 0.0) + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17 * estimate.part18) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part19, estimate.part17 * estimate.part18, estimate.part17))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part29",
-                    "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part28",
+                    "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5 *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -316,77 +276,76 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7 if stride2.delta == 1 else 1.0),"
                         " estimate.part6 * (estimate.part7 if estimate.part6 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part31", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part30 / rate.clock"),
-                ("estimate.part32", "fitted.nest_peeled * float(estimate.part20) if estimate.part10 > 1 else 0.0"),
-                ("estimate.part33", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part30", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part29 / rate.clock"),
+                ("estimate.part31", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part32",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17 * estimate.part18)",
+                ),
+                ("estimate.part33", "gcd(16, stride2.delta, G * R)"),
                 (
                     "estimate.part34",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18 * estimate.part19)",
-                ),
-                ("estimate.part35", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part36",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part16))"),
+                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
                 (
-                    "estimate.part38",
+                    "estimate.part36",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part18 + estimate.part19 + 2 + estimate.part18 *"
-                        " estimate.part19 * (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) +"
-                        " (1 if E > 0 and given.sink else 0)) + estimate.part20 * 5) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part14)) + estimate.part32) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) + estimate.part32 +"
-                        " (0.0 if min(estimate.part22, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part16"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20))) / 1.0 +"
+                        " (fitted.nest_issue * float(estimate.part17 + estimate.part18 + 2 + estimate.part17 *"
+                        " estimate.part18 * (8 + (20 if given.sink else 0) + (1 if E > 0 else 0) +"
+                        " (1 if E > 0 and given.sink else 0)) + estimate.part19 * 5) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part19, estimate.part13)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19))) / 1.0 +"
                         " (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, estimate.part33) == 0 else estimate.part34)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0"
                         " if given.sink else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part18 * estimate.part19, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, estimate.part33) == 0 else estimate.part34)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18 * estimate.part19, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part33) == 0 else estimate.part34)) / 1.0) +"
-                        " (0.0 + float(estimate.part18 * estimate.part19) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
+                        " float(cdiv(estimate.part17 * estimate.part18, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part31) == 0 else estimate.part32)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, estimate.part31) == 0 else estimate.part32)) / 1.0) +"
+                        " (0.0 + float(estimate.part17 * estimate.part18) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part35)) +"
+                        " (fitted.nest_across_warps if estimate.part16 > estimate.part35 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part37",
                     (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part36 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part38",
                     (
                         "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part8 + estimate.part8 + (4.0 if given.v_scale else 0.0) +"
                         " estimate.part9 + (1.0 * estimate.part6 * 4.0 if given.sink else 0.0) + estimate.part9),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part41", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part42", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part39", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part40", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -402,7 +361,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_prologue", "40.1"),
@@ -453,133 +411,34 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "next_power_of_2(E)",
                         (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
                             " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
                             " else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E)), E)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E)) -"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E))"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) - 1"
-                            " == 0 else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
                         "given.v_scale",
                         "given.sink",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1"
-                            " else 1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_mixed == 1 and aligned.saved_mixed > 0"
-                            " and stride3.saved_mixed >= 0 and stride3.saved_mixed % 8 == stride3.do % 8"
-                            " and stride2.saved_mixed >= 0 and stride2.saved_mixed % 8 == stride2.do % 8 else 1) > 1"
-                            " else 0 if stride1.do == 1 and stride1.saved_mixed == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.saved_mixed, stride2.saved_mixed) < 16"
-                            " else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -1613,6 +1613,7 @@ def paged_attention_forward_hopper_consumer(
             row_lo = tl.minimum(row_lo_if_window, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, True if WIDEN_K else False)
                 if PINGPONG:
@@ -1660,7 +1661,7 @@ def paged_attention_forward_hopper_consumer(
                     p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
                     step_sum = hopper.partial_sum(p_2)
                     p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1678,7 +1679,7 @@ def paged_attention_forward_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -2083,4 +2084,4 @@ def paged_attention_forward_looped(
         tl.store(saved_lse_ptrs, tl.where(b < B, t2, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="f5a8c2355701")
+KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="ff0ae61dcbca")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_forward",
-    digest="f5a8c2355701",
+    digest="ff0ae61dcbca",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -46,7 +46,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ac3a99218d2f",
+            digest="fee444c1598e",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -1390,7 +1390,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="8aa6d24b12c5",
+            digest="edc9bada9384",
             applies=(
                 "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
                 " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="b0f50e9b917f",
+    digest="38083f0b096d",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -66,7 +66,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="1fe461b91e23",
+            digest="da36c780de43",
             applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
@@ -1201,7 +1201,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ce51969c5126",
+            digest="c59942d47b0b",
             applies=(
                 "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
                 " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"

@@ -139,34 +139,30 @@ def rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     N, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, PEEL: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr,
-    EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    m_unfold = kl.unfold(m, x_stride_0)
-    n_shift = m_unfold % PEEL
-    n_2 = n - n_shift if PEEL > 1 else n
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
-    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
         w_mask = n_sector < kl.multiple_of(N, ALIGN)
         kl.prefetch(w_ptr + n_sector * w_stride_0, w_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
-    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w = tl.load(w_ptr + n_2 * w_stride_0, n_mask).to(tl.float32)
+    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
     total = tl.sum(tl.where(n_mask, x * x, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -174,9 +170,9 @@ def rms_norm_row(
     u = x * tl.rsqrt(total_plus_eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + n * y_stride_1
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
     y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
-    kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
+    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -240,4 +236,4 @@ def rms_norm_looped(
         kl.store_row(y_ptrs, y_out, m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="9abc23f74e42")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="9dc17dec72e0")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm",
-    digest="9abc23f74e42",
+    digest="9dc17dec72e0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -588,7 +588,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="54f511f06b76",
+            digest="78950bb1a577",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -625,53 +625,28 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
                         " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + float(N * bytes_of(W)) + estimate.part0) /"
-                " rate.memory, estimate.part1 * estimate.part17 / rate.clock, estimate.part22,"
-                " (estimate.part23 * (estimate.part24 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part17)"
-                " + max(estimate.part23 * estimate.part24 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part25) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part17 / rate.clock + estimate.part22 + estimate.part25))"
+                " rate.memory, estimate.part1 * estimate.part15 / rate.clock, estimate.part19,"
+                " (estimate.part20 * (estimate.part21 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part18 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15)"
+                " + max(estimate.part20 * estimate.part21 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part22) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part15 / rate.clock + estimate.part19 + estimate.part22))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -683,76 +658,63 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        "max(0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part6",
                     (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.x == 1 and stride1.w == 1"
-                        " and stride1.y == 1 and N > 0 and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part7", "min(estimate.part5, 16 // bytes_of(T))"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)), estimate.part7)"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part9",
+                    "estimate.part7",
                     (
                         "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and estimate.part5 - 1 == 0 else next_power_of_2(N)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part10",
-                    "max(min(estimate.part8, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part8",
+                    "max(min(estimate.part6, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                ("estimate.part12", "cdiv(cdiv(max(N, 1), estimate.part9) * estimate.part9, estimate.part11)"),
+                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
+                ("estimate.part10", "cdiv(cdiv(max(N, 1), estimate.part7) * estimate.part7, estimate.part9)"),
                 (
-                    "estimate.part13",
+                    "estimate.part11",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part8,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part12",
                     (
-                        "min(min(estimate.part6 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
+                        "min(min(estimate.part5 if gcd(16, N) < 16 else gcd(16, N), 16, 16 // bytes_of(W))"
                         " if stride1.w == 1 else 1, next_power_of_2(N))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part13",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12 * estimate.part13) +"
-                        " (float(bytes_of(W)) / 4.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part12 * estimate.part13, estimate.part12))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10 * estimate.part11) +"
+                        " (float(bytes_of(W)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part10 * estimate.part11, estimate.part10))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part14",
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part15",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part3 if folded2.x == 1 else 1.0),"
@@ -765,65 +727,60 @@ DESCRIPTION = runtime.Description(
                         " (max(max(1.0, estimate.part3 if folded2.y == 1 else 1.0), float(max(N, 1)) *"
                         " (estimate.part3 if float(max(N, 1)) >= float(folded2.y) else 1.0) if stride1.y == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
+                ("estimate.part17", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part8))"),
+                (
                     "estimate.part18",
-                    "fitted.nest_peeled * float(estimate.part12 * estimate.part13) if estimate.part5 > 1 else 0.0",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part11 * 17 + estimate.part10 * 2 + estimate.part10 *"
+                        " estimate.part11 * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part6)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part10, estimate.part12)) +"
+                        " (0.0 if min(estimate.part12, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
+                        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10 * estimate.part11, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part8"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10 * estimate.part11))) / 1.0) +"
+                        " (0.0 + float(estimate.part11) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part17)) +"
+                        " (fitted.nest_across_warps if estimate.part9 > estimate.part17 else 0.0)) * 1.0) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "max(min(min(estimate.part6 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part6 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)), estimate.part7)"
-                    ),
-                ),
-                ("estimate.part20", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part10))"),
-                (
-                    "estimate.part21",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part13 * 17 + estimate.part12 * 2 + estimate.part12 *"
-                        " estimate.part13 * (6 + (1 if gemma else 0) + (2 if not gemma else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part8))"
-                        " + estimate.part18) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part12, estimate.part14)) +"
-                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N), config.warps * gpu.warp_size)) =="
-                        " estimate.part10 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part12 * estimate.part13, estimate.part19)) +"
-                        " estimate.part18 + (0.0 if min(estimate.part19,"
-                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part10"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part12 * estimate.part13))) / 1.0) +"
-                        " (0.0 + float(estimate.part13) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part20)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part20 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part21 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part18 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part20",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part2 * float(bytes_of(W))), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part24", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part25", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part21", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part22", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -839,7 +796,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -877,116 +833,33 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "dtype(call.int)",
                         "tile.m",
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
-                        ),
                         "next_power_of_2(N)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
+                            "0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)), N)"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.w == 1 and stride1.y == 1 and N > 0"
-                            " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                            " if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",

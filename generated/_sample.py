@@ -2821,4 +2821,4 @@ def sample_check(
             )
 
 
-KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="cf14ec4cd677")
+KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="7927e739c0cc")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sample",
-    digest="cf14ec4cd677",
+    digest="7927e739c0cc",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -497,7 +497,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="filtered",
-            digest="46ee406b3f6a",
+            digest="d1db595ee176",
             applies=(
                 "B + B + B + B + B * cdiv(V, lines * 128) * 128 + B * cdiv(V, lines * 128) * lines * 128 + B + B + B +"
                 " B + B + B + B + B * cdiv(V, lines_2 * 128) + B * cdiv(V, lines_2 * 128) * 128 + B *"
@@ -2813,11 +2813,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -3577,7 +3577,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="radix",
-            digest="ee1005d3b590",
+            digest="f717567e6778",
             applies=(
                 "B * 10 * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
                 " max(B * V + 1 + B, 262144)"

@@ -1087,8 +1087,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "'yes' if (tile.n if launch.swap else tile.m) == 64 or hopper.promotes <= 0"
                         " and (tile.n if launch.swap else tile.m) == 128"
-                        " and ((tile.m if launch.swap else tile.n) == 128"
-                        " or (tile.m if launch.swap else tile.n) == 192) else 'no'"
+                        " and (tile.m if launch.swap else tile.n) >= 128"
+                        " and (tile.m if launch.swap else tile.n) <= 192"
+                        " and (tile.m if launch.swap else tile.n) % 64 == 0 else 'no'"
                     ),
                 ),
                 runtime.Knob(
@@ -1121,17 +1122,24 @@ DESCRIPTION = runtime.Description(
                     (1, 2),
                     (
                         "2 if ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
-                        " (tile.m if launch.swap else tile.n) // 2 <= 64 if hopper.promotes > 0 else False) else 1"
+                        " (tile.m if launch.swap else tile.n) // 2 + 2 *"
+                        " ((tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                        " (tile.m if launch.swap else tile.n) // 2) <= 192 if hopper.promotes > 0 else False) else 1"
                     ),
                 ),
                 runtime.Knob(
                     "pieces",
                     (1, 2, 4),
                     (
-                        "min(1 if 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2 <= hopper.room - 4 *"
-                        " launch.stage_bytes else 2 if 128 *"
-                        " (min(hopper.main, hopper.main // 2) + min(hopper.rest, hopper.main // 2)) * 2 <= hopper.room"
-                        " - 4 * launch.stage_bytes else 4, max(hopper.main // 64, 1))"
+                        "min(1 if (hopper.room - 128 * (hopper.main + min(hopper.rest, hopper.main)) * 2) //"
+                        " launch.stage_bytes >= min((hopper.room - 128 *"
+                        " (min(hopper.main, hopper.main // 4) + min(hopper.rest, hopper.main // 4)) * 2) //"
+                        " launch.stage_bytes, 5) else 2 if"
+                        " (hopper.room - 128 * (min(hopper.main, hopper.main // 2) +"
+                        " min(hopper.rest, hopper.main // 2)) * 2) // launch.stage_bytes >="
+                        " min((hopper.room - 128 * (min(hopper.main, hopper.main // 4) +"
+                        " min(hopper.rest, hopper.main // 4)) * 2) // launch.stage_bytes, 5)"
+                        " else 4, max(hopper.main // 32, 1))"
                     ),
                 ),
                 runtime.Knob(
@@ -1369,26 +1377,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.gemm_launch_cycles", "2640.0"),
-                ("fitted.gemm_hopper_start_cycles", "2730.0"),
-                ("fitted.gemm_hopper_idle", "0.183"),
+                ("fitted.gemm_hopper_start_cycles", "2610.0"),
+                ("fitted.gemm_hopper_idle", "0.175"),
                 ("fitted.gemm_hopper_memory", "1.14"),
                 ("fitted.gemm_merge_cycles", "1520.0"),
                 ("fitted.gemm_partial_traffic", "1.79"),
-                ("fitted.gemm_hopper_word_row", "2.54"),
-                ("fitted.gemm_hopper_zero_fill", "0.0499"),
-                ("fitted.gemm_hopper_load", "0.282"),
-                ("fitted.gemm_hopper_gather", "0.00892"),
-                ("fitted.gemm_hopper_promotes", "1.58"),
-                ("fitted.gemm_hopper_latency_cycles", "1420.0"),
-                ("fitted.gemm_hopper_steps", "1.07"),
-                ("fitted.gemm_hopper_load_power", "0.0631"),
-                ("fitted.gemm_hopper_contention", "0.0934"),
-                ("fitted.gemm_hopper_step_cycles", "52.9"),
-                ("fitted.gemm_hopper_wait_cycles", "172.0"),
-                ("fitted.gemm_hopper_gather_cycles", "665.0"),
-                ("fitted.gemm_hopper_tile_cycles", "601.0"),
-                ("fitted.gemm_hopper_partials", "3.46"),
-                ("fitted.gemm_hopper_epilogue", "0.324"),
+                ("fitted.gemm_hopper_word_row", "2.5"),
+                ("fitted.gemm_hopper_zero_fill", "0.0567"),
+                ("fitted.gemm_hopper_load", "0.278"),
+                ("fitted.gemm_hopper_gather", "0.0104"),
+                ("fitted.gemm_hopper_promotes", "1.59"),
+                ("fitted.gemm_hopper_latency_cycles", "1480.0"),
+                ("fitted.gemm_hopper_steps", "1.08"),
+                ("fitted.gemm_hopper_load_power", "0.043"),
+                ("fitted.gemm_hopper_contention", "0.0922"),
+                ("fitted.gemm_hopper_step_cycles", "61.9"),
+                ("fitted.gemm_hopper_wait_cycles", "165.0"),
+                ("fitted.gemm_hopper_gather_cycles", "681.0"),
+                ("fitted.gemm_hopper_tile_cycles", "592.0"),
+                ("fitted.gemm_hopper_partials", "4.01"),
+                ("fitted.gemm_hopper_epilogue", "0.304"),
                 ("fitted.gemm_store", "0.0384"),
                 ("fitted.gemm_narrow_cycles", "0.0906"),
                 ("fitted.gemm_sector_cycles", "0.575"),
@@ -1404,7 +1412,12 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.pingpong == 'no' or hopper.promotes <= 0",
                 "config.stages > config.unroll",
+                "launch.resident == 1 or hopper.main <= 64",
                 "hopper.registers <= (80 if launch.resident > 1 else 208)",
+                (
+                    "(tile.n if launch.swap else tile.m) // ((1 if config.pingpong == 'yes' else 2) * 64) *"
+                    " (tile.m if launch.swap else tile.n) // 2 <= 192"
+                ),
                 "tile.k * launch.bytes >= 128",
                 "hopper.promotes <= 0 or tile.k == 128",
                 "hopper.main >= 32 * (config.pieces - 1)",
@@ -1443,7 +1456,7 @@ DESCRIPTION = runtime.Description(
                     " or launch.tiles <= 2 * gpu.sms"
                 ),
                 "split.k == 1 or split.k <= launch.steps // 2 and split.k * launch.tiles <= 4 * gpu.sms",
-                "config.pieces == 1 or hopper.main >= 64 * config.pieces",
+                "config.pieces == 1 or hopper.main >= 32 * config.pieces",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.x and stride1.x == 1 and stride2.x * bytes.x % 16 == 0)"

@@ -822,43 +822,51 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
-    D, S, B, N,
-    INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, D_N_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    n_tiles, D, S, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dlog_rate."""
-    pid_d_n = tl.program_id(0).to(INT)
-    d_n = pid_d_n * BLOCK_D_N + tl.arange(0, BLOCK_D_N).to(INT)[None, :]
-    d_n_mask = (d_n < kl.multiple_of(D * S, ALIGN)) | EVEN_D_N
-    b = tl.arange(0, BLOCK_B).to(INT)[:, None]
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // n_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+    d_mask = d < D
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
+    b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
-        d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
-        log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    total_last_ptrs = total_last_ptr + kl.multiple_of(b * total_last_stride_0, ALIGN) + d_n * total_last_stride_2
-    total_last = tl.load(total_last_ptrs, b_mask & d_n_mask)
+    total_last_ptrs = (
+        total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
+        + n * total_last_stride_2
+    )
+    total_last = tl.load(total_last_ptrs, b_mask & d_mask & n_mask)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
-    log_rate = tl.load(log_rate_ptr + d_n * log_rate_stride_1, d_n_mask)
+    log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
+    log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     t_first = kl.loop_start(cu, b_mask, INT)
     t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_B, BLOCK_T), INT)
+    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
     for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
         t_mask = (t < cu_next) & (t >= cu)
 
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-    total = tl.sum(tl.sum(total_acc, 1, keep_dims=True), 0, keep_dims=True)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
 
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -866,8 +874,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate_ptrs = dlog_rate_ptr + kl.multiple_of(d * dlog_rate_stride_0, ALIGN) + n * dlog_rate_stride_1
         dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
-        tl.store(dlog_rate_ptr + d_n * dlog_rate_stride_1, dlog_rate, d_n_mask, eviction_policy=EVICT_STORES)
+        tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
@@ -875,30 +884,38 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
     log_rate_ptr, cu_ptr, dlog_rate_ptr, total_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
-    D, S, B, N,
-    INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, OVERLAP: tl.constexpr,
-    D_N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    n_tiles, D, S, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dlog_rate."""
-    pid_d_n = tl.program_id(0).to(INT)
-    d_n = pid_d_n * BLOCK_D_N + tl.arange(0, BLOCK_D_N).to(INT)[None, :]
-    d_n_mask = (d_n < kl.multiple_of(D * S, ALIGN)) | EVEN_D_N
+    pid = tl.program_id(0).to(INT)
+    pid_d = pid // n_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+    d_mask = d < D
+    pid_n = pid % n_tiles
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
+    n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
     if OVERLAP == "prefetch":
-        d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
-        log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
+        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
+        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
+        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
-    log_rate = tl.load(log_rate_ptr + d_n * log_rate_stride_1, d_n_mask)
-    total_acc = tl.zeros((BLOCK_B, BLOCK_T), INT)
-    total_acc_2 = tl.zeros((BLOCK_B, BLOCK_D_N), tl.float32)
+    log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
+    log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
+    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
+    total_acc_2 = tl.zeros((BLOCK_B, BLOCK_D, BLOCK_N), tl.float32)
     for b_start in range(0, B, BLOCK_B):
-        b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None]
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
-        total_last_ptrs = total_last_ptr + kl.multiple_of(b * total_last_stride_0, ALIGN) + d_n * total_last_stride_2
-        total_last = tl.load(total_last_ptrs, b_mask & d_n_mask)
+        total_last_ptrs = (
+            total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
+            + n * total_last_stride_2
+        )
+        total_last = tl.load(total_last_ptrs, b_mask & d_mask & n_mask)
 
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
@@ -906,7 +923,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
         t_first = kl.loop_start(cu, b_mask, INT)
         t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
         for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
             t_mask = (t < cu_next) & (t >= cu)
 
             # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
@@ -916,13 +933,14 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
         total_acc_2 = tl.where(b_mask, total_acc_2 + total_last, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 1, keep_dims=True), 0, keep_dims=True)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate_ptrs = dlog_rate_ptr + kl.multiple_of(d * dlog_rate_stride_0, ALIGN) + n * dlog_rate_stride_1
         dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
-        tl.store(dlog_rate_ptr + d_n * dlog_rate_stride_1, dlog_rate, d_n_mask, eviction_policy=EVICT_STORES)
+        tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "B"])
@@ -2323,4 +2341,4 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
         tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="5a677b838b08")
+KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="ab5333707348")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dx_ddt_dlog_rate",
-    digest="5a677b838b08",
+    digest="ab5333707348",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -58,7 +58,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="0fdb090a392a",
+            digest="b0a22df31124",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -174,131 +174,81 @@ DESCRIPTION = runtime.Description(
                     (
                         "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                        " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and max(1, next_power_of_2(B)) <= 16384 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                         " else 'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                        " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                         " if max(1, next_power_of_2(B)) <= 16384"
                         " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                        " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                         " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                        " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                        " else 'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                        " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                        " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                        " else 'tokens_row'"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                        " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
                     ),
                     alternatives=(
                         (
                             "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " else 'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " else 'tokens_row'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
                         ),
                         (
                             "'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " else 'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " else 'tokens_row'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
                         ),
                         (
                             "'tokens_row' if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and max(1, next_power_of_2(B)) <= 16384"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " else 'tokens_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                            " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                            " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " else 'tokens_row'"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
                         ),
                     ),
                     group="_2",
@@ -315,35 +265,14 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.d_n_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(D * S, min(2 * gpu.tile // next_power_of_2(B), 256) if B * 128 > 16"
-                        " else min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(D * S, min(2 * gpu.tile, 256) if B * 128 > 16"
-                        " else min(2 * gpu.tile, gpu.tile // 2)) if config.variant_2 == 'tokens_flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(D * S, min(2 * gpu.tile // next_power_of_2(B), 64))"
-                            " if config.variant_2 == 'tokens_row_flat' else fit(D * S, min(2 * gpu.tile, 64))"
-                            " if config.variant_2 == 'tokens_flat' else 1"
-                        ),
-                        (
-                            "fit(D * S, min(2 * gpu.tile // next_power_of_2(B), gpu.tile))"
-                            " if config.variant_2 == 'tokens_row_flat' else fit(D * S, min(2 * gpu.tile, gpu.tile))"
-                            " if config.variant_2 == 'tokens_flat' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
-                runtime.Knob(
                     "tile.n_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        "fit(S, min(2 * gpu.tile // next_power_of_2(B), 256) if B * 128 > 16"
+                        " else min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(S, min(2 * gpu.tile, 256) if B * 128 > 16 else min(2 * gpu.tile, gpu.tile // 2))"
+                        " if config.variant_2 == 'tokens_flat'"
                         " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
                         " if config.variant_2 == 'tokens_row' else fit(S, 2 * gpu.tile)"
                         " if config.variant_2 == 'split' else"
@@ -354,7 +283,8 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            "fit(S, min(2 * gpu.tile // next_power_of_2(B), 64))"
+                            " if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, 64))"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64)"
                             " if stride1.readout > 1 or stride1.readout_2 > 1"
@@ -367,7 +297,8 @@ DESCRIPTION = runtime.Description(
                             " max(next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D)), 64))"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            "fit(S, min(2 * gpu.tile // next_power_of_2(B), gpu.tile))"
+                            " if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, gpu.tile))"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64"
                             " if 8 * S >= 448 * cdiv(S, 64) else 32 if 8 * S >= 224 * cdiv(S, 32) else 16)"
@@ -385,6 +316,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_2",
                 ),
+                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
                 runtime.Knob(
                     "merge_2",
                     (8, 16, 32, 64, 128, 256),
@@ -398,15 +330,21 @@ DESCRIPTION = runtime.Description(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        "fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
+                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens_flat'"
                         " else fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
                         " (2 * gpu.sms))) if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.n_2)"
                         " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
-                            " if config.variant_2 == 'tokens_flat'"
+                            "fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), gpu.tile // 2 //"
+                            " (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
+                            " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
                             " else fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), gpu.tile // 2 //"
                             " (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
                             " if config.variant_2 == 'tokens_row'"
@@ -414,7 +352,9 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'split' else 1"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            "fit(D, 4 * min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
+                            " (2 * gpu.sms))) if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(D, 4 * min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D *"
                             " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens_row'"
@@ -428,7 +368,8 @@ DESCRIPTION = runtime.Description(
                     "tile.b_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else fit(B, 2 * gpu.tile // max(1, tile.d_n_2))"
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2))"
                         " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                         " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2)) if config.variant_2 == 'split'"
                         " else 1"
@@ -436,15 +377,15 @@ DESCRIPTION = runtime.Description(
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(B, min(2 * gpu.tile // max(1, tile.d_n_2), gpu.tile // 2 //"
-                            " max(1, tile.d_n_2))) if config.variant_2 == 'tokens_flat' else 1"
+                            " else fit(B, min(2 * gpu.tile // max(1, tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " max(1, tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_flat' else 1"
                             " if config.variant_2 == 'tokens_row'"
                             " else fit(B, min(2 * gpu.tile // max(1, tile.d_2 * tile.n_2), gpu.tile // 2 //"
                             " max(1, tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
                         ),
                         (
                             "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(B, 2 * gpu.tile // max(1, tile.d_n_2) // 16)"
+                            " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2) // 16)"
                             " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                             " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2) // 16)"
                             " if config.variant_2 == 'split' else 1"
@@ -704,17 +645,17 @@ DESCRIPTION = runtime.Description(
                 " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part33_tokens_row_flat_2, 1.0), 0.0) +"
                 " estimate.part34_tokens_row_flat_2 +"
                 " (0.0 + (estimate.part34_tokens_row_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part52_tokens_row_flat_2, estimate.part58_tokens_row_flat_2,"
-                " (estimate.part59_tokens_row_flat_2 *"
-                " (estimate.part60_tokens_row_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part43_tokens_row_flat_2 *"
-                " estimate.part47_tokens_row_flat_2)) * 1.0 + log2(float(estimate.part43_tokens_row_flat_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57_tokens_row_flat_2 * estimate.part31_tokens_row_flat_2"
-                " + estimate.part51_tokens_row_flat_2) +"
-                " max(estimate.part59_tokens_row_flat_2 * estimate.part60_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part52_tokens_row_flat_2 + estimate.part58_tokens_row_flat_2 +"
-                " estimate.part61_tokens_row_flat_2) if want_dlog_rate else 0.0)"
+                " estimate.part53_tokens_row_flat_2, estimate.part62_tokens_row_flat_2,"
+                " (estimate.part63_tokens_row_flat_2 *"
+                " (estimate.part64_tokens_row_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45_tokens_row_flat_2 *"
+                " estimate.part48_tokens_row_flat_2)) * 1.0 + log2(float(estimate.part45_tokens_row_flat_2)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part61_tokens_row_flat_2 * estimate.part31_tokens_row_flat_2"
+                " + estimate.part52_tokens_row_flat_2) +"
+                " max(estimate.part63_tokens_row_flat_2 * estimate.part64_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part65_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part53_tokens_row_flat_2 + estimate.part62_tokens_row_flat_2 +"
+                " estimate.part65_tokens_row_flat_2) if want_dlog_rate else 0.0)"
                 " if config.variant_2 == 'tokens_row_flat'"
                 " else 0.0 + (estimate.part0_tokens_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
@@ -731,14 +672,14 @@ DESCRIPTION = runtime.Description(
                 " (0.0 + estimate.part33_tokens_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part33_tokens_flat_2, 1.0), 0.0) +"
                 " estimate.part34_tokens_flat_2 + (0.0 + (estimate.part34_tokens_flat_2 if want_dlog_rate else 0.0)))"
-                " / rate.memory, estimate.part53_tokens_flat_2, estimate.part58_tokens_flat_2,"
-                " (estimate.part59_tokens_flat_2 * (estimate.part60_tokens_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46_tokens_flat_2 * estimate.part47_tokens_flat_2)) * 1.0"
-                " + log2(float(estimate.part46_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part57_tokens_flat_2 * estimate.part31_tokens_flat_2 + estimate.part52_tokens_flat_2) +"
-                " max(estimate.part59_tokens_flat_2 * estimate.part60_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part61_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part53_tokens_flat_2 + estimate.part58_tokens_flat_2 + estimate.part61_tokens_flat_2)"
+                " / rate.memory, estimate.part54_tokens_flat_2, estimate.part62_tokens_flat_2,"
+                " (estimate.part63_tokens_flat_2 * (estimate.part64_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47_tokens_flat_2 * estimate.part48_tokens_flat_2)) * 1.0"
+                " + log2(float(estimate.part47_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part61_tokens_flat_2 * estimate.part31_tokens_flat_2 + estimate.part53_tokens_flat_2) +"
+                " max(estimate.part63_tokens_flat_2 * estimate.part64_tokens_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part65_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part54_tokens_flat_2 + estimate.part62_tokens_flat_2 + estimate.part65_tokens_flat_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_flat'"
                 " else 0.0 + (estimate.part0_tokens_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
@@ -962,9 +903,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_tiles_issue", "1.0"),
-                ("fitted.scan_tiles_latency", "1.5"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_tiles_issue", "0.972"),
+                ("fitted.scan_tiles_latency", "1.34"),
                 ("launch.elements_loop_1", "tile.d_1 * tile.n_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "4 * B * D * S if given.first else 0"),
@@ -1014,8 +955,8 @@ DESCRIPTION = runtime.Description(
                         " rate.lanes"
                     ),
                 ),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("launch.elements", "tile.d * next_power_of_2(S)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
@@ -1073,10 +1014,10 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.scan_replay_latency", "3.0"),
-                ("fitted.scan_replay_issue", "6.0"),
+                ("fitted.scan_replay_issue", "15.0"),
                 (
                     "launch.elements_tokens_row_flat_2",
-                    "max(tile.t_n_2, tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_n_2)",
+                    "max(tile.t_n_2, tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2)",
                 ),
                 (
                     "estimate.part0_tokens_row_flat_2",
@@ -1274,187 +1215,231 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part33_tokens_row_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part34_tokens_row_flat_2", "float(D * S * 4)"),
-                ("estimate.part35_tokens_row_flat_2", "cdiv(tiles(D * S, tile.d_n_2), gpu.sms)"),
-                ("estimate.part36_tokens_row_flat_2", "float(max(D * S, 1)) / float(cdiv(max(D * S, 1), tile.d_n_2))"),
-                (
-                    "estimate.part37_tokens_row_flat_2",
-                    "1.0 * estimate.part36_tokens_row_flat_2 * float(max(B, 1)) * 4.0",
-                ),
+                ("estimate.part35_tokens_row_flat_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part36_tokens_row_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part37_tokens_row_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 (
                     "estimate.part38_tokens_row_flat_2",
                     (
-                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
-                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                        " else gcd(16, D * S, stride3.total_last), 1)"
+                        "1.0 * estimate.part36_tokens_row_flat_2 * estimate.part37_tokens_row_flat_2 *"
+                        " float(max(B, 1)) * 4.0"
                     ),
                 ),
-                ("estimate.part39_tokens_row_flat_2", "gcd(16, stride3.total_last, D * S)"),
+                (
+                    "estimate.part39_tokens_row_flat_2",
+                    "1.0 * estimate.part36_tokens_row_flat_2 * estimate.part37_tokens_row_flat_2 * 4.0",
+                ),
                 (
                     "estimate.part40_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part38_tokens_row_flat_2 if gcd(16, stride1.total_last, B) < 16"
-                        " else gcd(16, stride1.total_last, B), 16, 4) if stride3.total_last == 1"
-                        " else 1, next_power_of_2(B)), min(min(estimate.part38_tokens_row_flat_2"
-                        " if estimate.part39_tokens_row_flat_2 < 16 else estimate.part39_tokens_row_flat_2, 16, 4)"
-                        " if stride1.total_last == 1 else 1, tile.d_n_2))"
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
                     "estimate.part41_tokens_row_flat_2",
                     (
-                        "max(min(estimate.part40_tokens_row_flat_2,"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part40_tokens_row_flat_2 if estimate.part40_tokens_row_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part42_tokens_row_flat_2",
                     (
-                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_n_2, estimate.part41_tokens_row_flat_2)))"
+                        "max(min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
+                        " min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part43_tokens_row_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part41_tokens_row_flat_2))",
+                    (
+                        "max(min(estimate.part42_tokens_row_flat_2,"
+                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part44_tokens_row_flat_2",
-                    "estimate.part42_tokens_row_flat_2 * cdiv(next_power_of_2(B), estimate.part43_tokens_row_flat_2)",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part43_tokens_row_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part43_tokens_row_flat_2, tile.n_2)))"
+                    ),
                 ),
                 (
                     "estimate.part45_tokens_row_flat_2",
-                    "min(estimate.part38_tokens_row_flat_2 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part43_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part46_tokens_row_flat_2",
-                    "min(estimate.part45_tokens_row_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
+                    "estimate.part44_tokens_row_flat_2 * cdiv(next_power_of_2(B), estimate.part45_tokens_row_flat_2)",
                 ),
                 (
                     "estimate.part47_tokens_row_flat_2",
                     (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part41_tokens_row_flat_2,"
-                        " next_power_of_2(B)))"
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_row_flat_2",
                     (
-                        "cdiv(next_power_of_2(B), estimate.part43_tokens_row_flat_2) *"
-                        " cdiv(tile.t_2, estimate.part47_tokens_row_flat_2)"
+                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part43_tokens_row_flat_2,"
+                        " next_power_of_2(B)))"
                     ),
                 ),
                 (
                     "estimate.part49_tokens_row_flat_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part44_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part46_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_tokens_row_flat_2, estimate.part42_tokens_row_flat_2))) +"
-                        " (float(estimate.part48_tokens_row_flat_2) + fitted.nest_registers * 1.0)"
+                        "cdiv(next_power_of_2(B), estimate.part45_tokens_row_flat_2) *"
+                        " cdiv(tile.t_2, estimate.part48_tokens_row_flat_2)"
                     ),
                 ),
-                ("estimate.part50_tokens_row_flat_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
                 (
-                    "estimate.part51_tokens_row_flat_2",
+                    "estimate.part50_tokens_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(B, 1)) if stride3.total_last == 1"
-                        " else 1.0), estimate.part36_tokens_row_flat_2 if stride1.total_last == 1 else 1.0) * 4.0)) *"
-                        " 1.0 / 1.0 + 1.0 * estimate.part36_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36_tokens_row_flat_2"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part46_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part47_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_tokens_row_flat_2, estimate.part44_tokens_row_flat_2))) +"
+                        " (float(estimate.part49_tokens_row_flat_2) + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part51_tokens_row_flat_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                (
+                    "estimate.part52_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part38_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_last == 1 else 1.0), estimate.part37_tokens_row_flat_2 *"
+                        " (float(max(B, 1)) if estimate.part37_tokens_row_flat_2 >= float(stride3.total_last)"
+                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part36_tokens_row_flat_2 *"
+                        " (estimate.part37_tokens_row_flat_2"
+                        " if estimate.part36_tokens_row_flat_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39_tokens_row_flat_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part37_tokens_row_flat_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part36_tokens_row_flat_2 *"
+                        " (estimate.part37_tokens_row_flat_2"
+                        " if estimate.part36_tokens_row_flat_2 >= float(stride2.log_rate) else 1.0)"
                         " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part36_tokens_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36_tokens_row_flat_2"
+                        " (estimate.part39_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37_tokens_row_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part36_tokens_row_flat_2 *"
+                        " (estimate.part37_tokens_row_flat_2"
+                        " if estimate.part36_tokens_row_flat_2 >= float(stride2.dlog_rate) else 1.0)"
                         " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part49_tokens_row_flat_2 -"
-                        " min(min(estimate.part49_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part50_tokens_row_flat_2, 1)))) /"
+                        " fitted.nest_spill_bytes * ((estimate.part50_tokens_row_flat_2 -"
+                        " min(min(estimate.part50_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part51_tokens_row_flat_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part52_tokens_row_flat_2",
-                    "float(estimate.part35_tokens_row_flat_2) * estimate.part51_tokens_row_flat_2 / rate.clock",
-                ),
-                (
                     "estimate.part53_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_tokens_row_flat_2)",
+                    (
+                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) * estimate.part52_tokens_row_flat_2 /"
+                        " rate.clock"
+                    ),
                 ),
-                (
-                    "estimate.part54_tokens_row_flat_2",
-                    "min(estimate.part45_tokens_row_flat_2 if stride1.dlog_rate == 1 else 1, tile.d_n_2)",
-                ),
+                ("estimate.part54_tokens_row_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part55_tokens_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part41_tokens_row_flat_2))",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_tokens_row_flat_2)",
                 ),
-                (
-                    "estimate.part56_tokens_row_flat_2",
-                    (
-                        "estimate.part55_tokens_row_flat_2 *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part41_tokens_row_flat_2, next_power_of_2(B)))"
-                    ),
-                ),
-                (
-                    "estimate.part57_tokens_row_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part50_tokens_row_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part48_tokens_row_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part42_tokens_row_flat_2 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1 + estimate.part44_tokens_row_flat_2 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2,"
-                        " estimate.part40_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_tokens_row_flat_2,"
-                        " estimate.part46_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part46_tokens_row_flat_2,"
-                        " cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size)) == estimate.part41_tokens_row_flat_2"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part42_tokens_row_flat_2,"
-                        " estimate.part54_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part54_tokens_row_flat_2,"
-                        " cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size)) == estimate.part41_tokens_row_flat_2"
-                        " else estimate.part53_tokens_row_flat_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part56_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part43_tokens_row_flat_2 *"
-                        " estimate.part47_tokens_row_flat_2 > estimate.part56_tokens_row_flat_2 else 0.0)) * 1.0 +"
-                        " float(estimate.part42_tokens_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part43_tokens_row_flat_2 >"
-                        " estimate.part55_tokens_row_flat_2 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part56_tokens_row_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part57_tokens_row_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part58_tokens_row_flat_2",
                     (
-                        "float(estimate.part35_tokens_row_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part57_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        "max(min(min(estimate.part41_tokens_row_flat_2 if estimate.part56_tokens_row_flat_2 < 16"
+                        " else estimate.part56_tokens_row_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part41_tokens_row_flat_2 if estimate.part57_tokens_row_flat_2 < 16"
+                        " else estimate.part57_tokens_row_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part59_tokens_row_flat_2",
-                    (
-                        "max(float(estimate.part35_tokens_row_flat_2) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part49_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2),"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, 0.0 * (0.0 + estimate.part37_tokens_row_flat_2 + 1.0 *"
-                        " estimate.part36_tokens_row_flat_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) /"
-                        " 2.0)"
-                    ),
+                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part43_tokens_row_flat_2))",
                 ),
                 (
                     "estimate.part60_tokens_row_flat_2",
                     (
-                        "0.0 + float(estimate.part50_tokens_row_flat_2) * (0.0 / estimate.part29_tokens_row_flat_2) +"
-                        " 1.0 * (1.0 / estimate.part29_tokens_row_flat_2)"
+                        "estimate.part59_tokens_row_flat_2 *"
+                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part43_tokens_row_flat_2, next_power_of_2(B)))"
                     ),
                 ),
                 (
                     "estimate.part61_tokens_row_flat_2",
-                    "float(tiles(D * S, tile.d_n_2)) * fitted.nest_dispatch / rate.clock",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part51_tokens_row_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part49_tokens_row_flat_2 * 2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part44_tokens_row_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) + estimate.part46_tokens_row_flat_2 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2,"
+                        " estimate.part42_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2,"
+                        " estimate.part47_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part47_tokens_row_flat_2, estimate.part54_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part55_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2,"
+                        " estimate.part58_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part58_tokens_row_flat_2, estimate.part54_tokens_row_flat_2) =="
+                        " estimate.part43_tokens_row_flat_2 else estimate.part55_tokens_row_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part60_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part45_tokens_row_flat_2 *"
+                        " estimate.part48_tokens_row_flat_2 > estimate.part60_tokens_row_flat_2 else 0.0)) * 1.0 +"
+                        " float(estimate.part44_tokens_row_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part59_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part45_tokens_row_flat_2 >"
+                        " estimate.part59_tokens_row_flat_2 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part61_tokens_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part63_tokens_row_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part50_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(0.0, 0.0 * (0.0 + estimate.part38_tokens_row_flat_2 +"
+                        " estimate.part39_tokens_row_flat_2)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_row_flat_2",
+                    (
+                        "0.0 + float(estimate.part51_tokens_row_flat_2) * (0.0 / estimate.part29_tokens_row_flat_2) +"
+                        " 1.0 * (1.0 / estimate.part29_tokens_row_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_row_flat_2",
+                    "float(estimate.part35_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
@@ -1483,7 +1468,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
-                ("launch.elements_tokens_flat_2", "max(tile.t_n_2, tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2)"),
+                (
+                    "launch.elements_tokens_flat_2",
+                    "max(tile.t_n_2, tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2)",
+                ),
                 (
                     "estimate.part0_tokens_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -1669,182 +1657,223 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part33_tokens_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part34_tokens_flat_2", "float(D * S * 4)"),
-                ("estimate.part35_tokens_flat_2", "cdiv(tiles(D * S, tile.d_n_2), gpu.sms)"),
-                ("estimate.part36_tokens_flat_2", "float(max(D * S, 1)) / float(cdiv(max(D * S, 1), tile.d_n_2))"),
-                ("estimate.part37_tokens_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
-                (
-                    "estimate.part38_tokens_flat_2",
-                    "1.0 * estimate.part36_tokens_flat_2 * estimate.part37_tokens_flat_2 * 4.0",
-                ),
+                ("estimate.part35_tokens_flat_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part36_tokens_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part37_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part38_tokens_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
                     "estimate.part39_tokens_flat_2",
                     (
-                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
-                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                        " else gcd(16, D * S, stride3.total_last), 1)"
+                        "1.0 * estimate.part36_tokens_flat_2 * estimate.part37_tokens_flat_2 *"
+                        " estimate.part38_tokens_flat_2 * 4.0"
                     ),
                 ),
                 (
                     "estimate.part40_tokens_flat_2",
-                    "min(estimate.part39_tokens_flat_2 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)",
+                    "1.0 * estimate.part36_tokens_flat_2 * estimate.part37_tokens_flat_2 * 4.0",
                 ),
                 (
                     "estimate.part41_tokens_flat_2",
-                    "min(estimate.part40_tokens_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
+                    ),
                 ),
-                ("estimate.part42_tokens_flat_2", "gcd(16, stride3.total_last, D * S)"),
+                (
+                    "estimate.part42_tokens_flat_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part41_tokens_flat_2 if estimate.part41_tokens_flat_2 < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part43_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part39_tokens_flat_2 if gcd(16, stride1.total_last, B) < 16"
-                        " else gcd(16, stride1.total_last, B), 16, 4) if stride3.total_last == 1 else 1, tile.b_2),"
-                        " min(min(estimate.part39_tokens_flat_2 if estimate.part42_tokens_flat_2 < 16"
-                        " else estimate.part42_tokens_flat_2, 16, 4) if stride1.total_last == 1 else 1, tile.d_n_2))"
+                        "max(min(min(estimate.part42_tokens_flat_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part42_tokens_flat_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part44_tokens_flat_2",
                     (
-                        "max(min(estimate.part43_tokens_flat_2, max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part42_tokens_flat_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part42_tokens_flat_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part42_tokens_flat_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part45_tokens_flat_2",
                     (
-                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_n_2, estimate.part44_tokens_flat_2)))"
+                        "max(min(estimate.part44_tokens_flat_2,"
+                        " max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part46_tokens_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part44_tokens_flat_2))",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part45_tokens_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part45_tokens_flat_2, tile.n_2)))"
+                    ),
                 ),
                 (
                     "estimate.part47_tokens_flat_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part44_tokens_flat_2, tile.b_2))",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part45_tokens_flat_2))",
                 ),
                 (
                     "estimate.part48_tokens_flat_2",
-                    "cdiv(tile.b_2, estimate.part46_tokens_flat_2) * cdiv(tile.t_2, estimate.part47_tokens_flat_2)",
+                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part45_tokens_flat_2, tile.b_2))",
                 ),
                 (
                     "estimate.part49_tokens_flat_2",
-                    "float(estimate.part45_tokens_flat_2 * cdiv(tile.b_2, estimate.part46_tokens_flat_2))",
+                    "cdiv(tile.b_2, estimate.part47_tokens_flat_2) * cdiv(tile.t_2, estimate.part48_tokens_flat_2)",
                 ),
                 (
                     "estimate.part50_tokens_flat_2",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part45_tokens_flat_2)) +"
-                        " max(float(estimate.part48_tokens_flat_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " (1.0 if estimate.part43_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part49_tokens_flat_2 + estimate.part49_tokens_flat_2 + fitted.nest_registers *"
-                        " estimate.part49_tokens_flat_2)"
-                    ),
+                    "float(estimate.part46_tokens_flat_2 * cdiv(tile.b_2, estimate.part47_tokens_flat_2))",
                 ),
-                ("estimate.part51_tokens_flat_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
                 (
-                    "estimate.part52_tokens_flat_2",
+                    "estimate.part51_tokens_flat_2",
                     (
-                        "(0.0 + float(cdiv(B, tile.b_2)) *"
-                        " (0.0 + estimate.part38_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37_tokens_flat_2"
-                        " if stride3.total_last == 1 else 1.0), estimate.part36_tokens_flat_2"
-                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part36_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36_tokens_flat_2"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part36_tokens_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36_tokens_flat_2"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part50_tokens_flat_2 -"
-                        " min(min(estimate.part50_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part51_tokens_flat_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part46_tokens_flat_2)) +"
+                        " max(float(estimate.part49_tokens_flat_2) + fitted.nest_registers * 1.0, 0.0 +"
+                        " (1.0 if estimate.part44_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part50_tokens_flat_2 + estimate.part50_tokens_flat_2 + fitted.nest_registers *"
+                        " estimate.part50_tokens_flat_2)"
                     ),
                 ),
+                ("estimate.part52_tokens_flat_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
                 (
                     "estimate.part53_tokens_flat_2",
-                    "float(estimate.part35_tokens_flat_2) * estimate.part52_tokens_flat_2 / rate.clock",
+                    (
+                        "(0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (0.0 + estimate.part39_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part38_tokens_flat_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part37_tokens_flat_2 *"
+                        " (estimate.part38_tokens_flat_2 if estimate.part37_tokens_flat_2 >= float(stride3.total_last)"
+                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part36_tokens_flat_2 *"
+                        " (estimate.part37_tokens_flat_2 if estimate.part36_tokens_flat_2 >= float(stride2.total_last)"
+                        " else 1.0) if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part40_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37_tokens_flat_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part36_tokens_flat_2 *"
+                        " (estimate.part37_tokens_flat_2 if estimate.part36_tokens_flat_2 >= float(stride2.log_rate)"
+                        " else 1.0) if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part40_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37_tokens_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part36_tokens_flat_2 *"
+                        " (estimate.part37_tokens_flat_2 if estimate.part36_tokens_flat_2 >= float(stride2.dlog_rate)"
+                        " else 1.0) if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part51_tokens_flat_2 -"
+                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part52_tokens_flat_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part54_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_tokens_flat_2)",
+                    "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) * estimate.part53_tokens_flat_2 / rate.clock",
                 ),
-                (
-                    "estimate.part55_tokens_flat_2",
-                    "min(estimate.part40_tokens_flat_2 if stride1.dlog_rate == 1 else 1, tile.d_n_2)",
-                ),
+                ("estimate.part55_tokens_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part56_tokens_flat_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part44_tokens_flat_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part44_tokens_flat_2, tile.b_2))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_tokens_flat_2)",
                 ),
-                (
-                    "estimate.part57_tokens_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part51_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part48_tokens_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(B, tile.b_2)) *"
-                        " (fitted.nest_issue * float(estimate.part45_tokens_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part46_tokens_flat_2) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part45_tokens_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part46_tokens_flat_2), estimate.part43_tokens_flat_2)) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_tokens_flat_2 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part45_tokens_flat_2,"
-                        " estimate.part41_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part41_tokens_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part44_tokens_flat_2 else estimate.part54_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part45_tokens_flat_2,"
-                        " estimate.part55_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part55_tokens_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part44_tokens_flat_2 else estimate.part54_tokens_flat_2)) / 1.0"
-                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56_tokens_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part46_tokens_flat_2 * estimate.part47_tokens_flat_2 >"
-                        " estimate.part56_tokens_flat_2 else 0.0)) * 1.0 + float(estimate.part45_tokens_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part44_tokens_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part46_tokens_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part44_tokens_flat_2)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part58_tokens_flat_2",
-                    (
-                        "float(estimate.part35_tokens_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part57_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
+                ("estimate.part57_tokens_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part58_tokens_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part59_tokens_flat_2",
                     (
-                        "max(float(estimate.part35_tokens_flat_2) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part50_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2), rate.threads)"
-                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0, 0.0 * (0.0 + estimate.part38_tokens_flat_2)), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part36_tokens_flat_2 * 4.0)), 1.0)), 32.0), 1.0),"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                        "max(min(min(estimate.part42_tokens_flat_2 if estimate.part57_tokens_flat_2 < 16"
+                        " else estimate.part57_tokens_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part42_tokens_flat_2 if estimate.part58_tokens_flat_2 < 16"
+                        " else estimate.part58_tokens_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part60_tokens_flat_2",
                     (
-                        "0.0 + float(estimate.part51_tokens_flat_2) * (0.0 / estimate.part29_tokens_flat_2) +"
+                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part45_tokens_flat_2)) *"
+                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part45_tokens_flat_2, tile.b_2))"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part52_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part49_tokens_flat_2 * 2) + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(estimate.part46_tokens_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part47_tokens_flat_2) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46_tokens_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part47_tokens_flat_2), estimate.part44_tokens_flat_2)) / 1.0) + 0.0"
+                        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part46_tokens_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part46_tokens_flat_2,"
+                        " estimate.part43_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part43_tokens_flat_2, estimate.part55_tokens_flat_2) =="
+                        " estimate.part45_tokens_flat_2 else estimate.part56_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_flat_2,"
+                        " estimate.part59_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part59_tokens_flat_2, estimate.part55_tokens_flat_2) =="
+                        " estimate.part45_tokens_flat_2 else estimate.part56_tokens_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part60_tokens_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part47_tokens_flat_2 * estimate.part48_tokens_flat_2 >"
+                        " estimate.part60_tokens_flat_2 else 0.0)) * 1.0 + float(estimate.part46_tokens_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.b_2, estimate.part45_tokens_flat_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part47_tokens_flat_2 >"
+                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part45_tokens_flat_2)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part61_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part63_tokens_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(0.0, 0.0 * (0.0 + estimate.part39_tokens_flat_2)), 0.0 *"
+                        " (0.0 + estimate.part40_tokens_flat_2)), 1.0)), 32.0), 1.0),"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_flat_2",
+                    (
+                        "0.0 + float(estimate.part52_tokens_flat_2) * (0.0 / estimate.part29_tokens_flat_2) +"
                         " float(cdiv(B, tile.b_2)) * (1.0 / estimate.part29_tokens_flat_2) + 1.0 *"
                         " (1.0 / estimate.part29_tokens_flat_2)"
                     ),
                 ),
                 (
-                    "estimate.part61_tokens_flat_2",
-                    "float(tiles(D * S, tile.d_n_2)) * fitted.nest_dispatch / rate.clock",
+                    "estimate.part65_tokens_flat_2",
+                    "float(estimate.part35_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 (
                     "launch.elements_tokens_row_2",
@@ -3243,8 +3272,6 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row_flat'"
                     " or (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                     " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                    " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                    " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or max(launch.elements_tokens_row_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
@@ -3256,8 +3283,6 @@ DESCRIPTION = runtime.Description(
                 (
                     "config.variant_2 != 'tokens_flat' or (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                     " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
-                    " and (stride2.log_rate == stride1.log_rate * S or D == 1)"
-                    " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                 ),
                 "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
@@ -3296,12 +3321,13 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.variant_2 != 'tokens_row_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
-                "config.variant_2 != 'tokens_row_flat' or tile.d_n_2 <= next_power_of_2(D * S)",
+                "config.variant_2 != 'tokens_row_flat' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_row_flat' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'tokens_row_flat'"
-                    " or min(64, next_power_of_2(N * S) * next_power_of_2(D * S) * next_power_of_2(128)) <="
-                    " launch.elements_tokens_row_flat_2"
+                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D) *"
+                    " next_power_of_2(128)) <= launch.elements_tokens_row_flat_2"
                 ),
                 (
                     "config.variant_2 != 'tokens_row_flat' or config.warps_2 == 1"
@@ -3311,20 +3337,19 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row_flat'"
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_row_flat' or tile.n_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or config.merge_2 == 8",
-                "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
-                "config.variant_2 != 'tokens_flat' or tile.d_n_2 <= next_power_of_2(D * S)",
+                "config.variant_2 != 'tokens_flat' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_flat' or tile.b_2 <= next_power_of_2(B)",
                 "config.variant_2 != 'tokens_flat' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * S) * next_power_of_2(D * S) * next_power_of_2(B) *"
-                    " next_power_of_2(128)) <= launch.elements_tokens_flat_2"
+                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D) * next_power_of_2(B)"
+                    " * next_power_of_2(128)) <= launch.elements_tokens_flat_2"
                 ),
                 (
                     "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
@@ -3334,9 +3359,7 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
-                "config.variant_2 != 'tokens_flat' or tile.n_2 == 1",
                 "config.variant_2 != 'tokens_flat' or config.merge_2 == 8",
-                "config.variant_2 != 'tokens_flat' or tile.d_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.n_2 <= next_power_of_2(S)",
@@ -3356,7 +3379,6 @@ DESCRIPTION = runtime.Description(
                     " gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.t_n_2 == 1",
-                "config.variant_2 != 'tokens_row' or tile.d_n_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.merge_2 == 8",
                 "config.variant_2 != 'tokens_row' or tile.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.b_2 == 1",
@@ -3377,7 +3399,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'split' or tile.t_n_2 == 1",
-                "config.variant_2 != 'split' or tile.d_n_2 == 1",
                 "config.variant_2 != 'row' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(max(N, 128))",
                 (
@@ -3390,7 +3411,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.t_n_2 == 1",
-                "config.variant_2 != 'row' or tile.d_n_2 == 1",
                 "config.variant_2 != 'row' or config.merge_2 == 8",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
                 "config.variant_2 != 'row' or tile.b_2 == 1",
@@ -3648,29 +3668,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2",
                     programs=(
-                        "tiles(D * S, tile.d_n_2) if config.variant_2 == 'tokens_row_flat' and want_dlog_rate else 0"
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_row_flat'"
+                        " and want_dlog_rate else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=("log_rate", "cu", "dlog_rate", "total_last"),
                     scalars=(),
                     values=(
+                        "tiles(S, tile.n_2)",
                         "D",
                         "S",
                         "B",
                         "N",
                         "dtype(call.int)",
-                        "tile.d_n_2",
+                        "tile.d_2",
+                        "tile.n_2",
                         (
                             "0 if stride1.total_last == 1 and stride1.log_rate == 1"
-                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                            " else gcd(16, D * S, stride3.total_last)"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
                         ),
-                        "divides(tile.d_n_2, D * S)",
+                        "divides(tile.n_2, S)",
                         "next_power_of_2(B)",
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
-                        "cdiv(tile.d_n_2, 16)",
+                        "cdiv(tile.n_2, 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "tile.t_2",
                         "config.stages_2",
                         "want_dlog_rate",
@@ -3725,26 +3752,35 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat",
-                    programs="tiles(D * S, tile.d_n_2) if config.variant_2 == 'tokens_flat' and want_dlog_rate else 0",
+                    programs=(
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_flat'"
+                        " and want_dlog_rate else 0"
+                    ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=("log_rate", "cu", "dlog_rate", "total_last"),
                     scalars=(),
                     values=(
+                        "tiles(S, tile.n_2)",
                         "D",
                         "S",
                         "B",
                         "N",
                         "dtype(call.int)",
-                        "tile.d_n_2",
+                        "tile.d_2",
+                        "tile.n_2",
                         (
                             "0 if stride1.total_last == 1 and stride1.log_rate == 1"
-                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                            " else gcd(16, D * S, stride3.total_last)"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
                         ),
-                        "divides(tile.d_n_2, D * S)",
+                        "divides(tile.n_2, S)",
                         "config.overlap_2",
-                        "cdiv(tile.d_n_2, 16)",
+                        "cdiv(tile.n_2, 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "tile.b_2",
                         "tile.t_2",
                         "config.stages_2",
@@ -4114,7 +4150,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="fe597d247923",
+            digest="d2d0c9649b5c",
             applies="next_power_of_2(S) > 32768",
             preferred="True",
             knobs=(
@@ -4844,9 +4880,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
                 ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),

@@ -736,4 +736,4 @@ def sink_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention, DESCRIPTION, digest="922d81a27bfb")
+KERNEL = runtime.Kernel(sink_attention, DESCRIPTION, digest="6e3a44b3ab8f")

@@ -47,117 +47,6 @@ def sink_attention_backward_delta(
 
 
 @triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
-def sink_attention_backward_delta_split_flat_partials(
-    do_ptr, saved_attended_ptr, partial_sum_ptr,
-    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
-    saved_attended_stride_0, saved_attended_stride_1, saved_attended_stride_2, saved_attended_stride_3,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    e_part_tiles, I, E, B, G, R, split_e,
-    INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
-    E_SECTORS: tl.constexpr, ONE_E_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
-    Writes partial_sum."""
-    pid = tl.program_id(0).to(INT)
-    pid_b_h_i = pid // e_part_tiles
-    b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
-    b_h_i_mask = b_h_i < B * (G * R) * I
-    e_part = pid % e_part_tiles
-    if OVERLAP == "prefetch":
-        do_offset = b_h_i * do_stride_2
-        e_sector = e_part * BLOCK_E + tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
-        kl.prefetch(do_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b_h_i * saved_attended_stride_2
-        saved_attended_ptrs_2 = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
-        )
-        kl.prefetch(saved_attended_ptrs_2, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    e_first = e_part * BLOCK_E
-    e_end = e_first + BLOCK_E if ONE_E_TILE else kl.multiple_of(E, ALIGN) + (PEEL - 1)
-    e_step = BLOCK_E if ONE_E_TILE else split_e * BLOCK_E
-    total_acc = tl.zeros((BLOCK_B_H_I, BLOCK_E), tl.float32)
-    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    do_offset = b_h_i * do_stride_2
-    e_shift = do_offset % PEEL
-    saved_attended_offset = b_h_i * saved_attended_stride_2
-    for e_start in tl.range(e_first, e_end, e_step, num_stages=STAGES):
-        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-
-        # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
-        do_ptrs = do_ptr + (kl.multiple_of(do_offset, ROW_ALIGN) + e_start * do_stride_3) + e_lanes * do_stride_3
-        do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
-        saved_attended_ptrs = (
-            saved_attended_ptr + (kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e_start * saved_attended_stride_3)
-            + e_lanes * saved_attended_stride_3
-        )
-        saved_attended = kl.load_row(saved_attended_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
-        total_acc = tl.where(e_mask, total_acc + do * saved_attended, total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    partial_sum_ptrs = partial_sum_ptr + e_part * partial_sum_stride_0 + b_h_i * partial_sum_stride_3
-    tl.store(partial_sum_ptrs, total, b_h_i_mask)
-
-
-@triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
-def sink_attention_backward_delta_split_flat_merge(
-    saved_lse_ptr, dvalue_ptr, sink_ptr, delta_ptr, partial_sum_ptr,
-    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
-    dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
-    sink_stride_0,
-    delta_stride_0, delta_stride_1, delta_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
-    i_tiles, h_tiles, I, E, B, G, R, split_e,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
-):
-    """Merges the partial results. Writes delta."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // i_tiles // h_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None, None]
-    b_mask = b < B
-    pid_h = pid // i_tiles % h_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
-    h_mask = h < G * R
-    pid_i = pid % i_tiles
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
-    i_mask = (i < I) | EVEN_I
-    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None, None, None]
-    e_parts_mask = e_parts < split_e
-    if OVERLAP == "prefetch":
-        sink_ptrs = sink_ptr + h * sink_stride_0
-        kl.prefetch(sink_ptrs, h_mask & (pid_b == 0) & (pid_i == 0))
-    kl.pdl_wait(OVERLAP)
-    partial_sum_ptrs = (
-        partial_sum_ptr + e_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
-        + i * partial_sum_stride_3
-    )
-    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & h_mask & i_mask)
-
-    # let t = sigmoid(saved_lse[b, h, i] - sink[h])
-    saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
-    saved_lse = tl.load(saved_lse_ptrs, b_mask & h_mask & i_mask)
-    sink_ptrs = sink_ptr + h * sink_stride_0
-    sink = tl.load(sink_ptrs, h_mask).to(tl.float32)
-
-    # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
-    dvalue_ptrs = dvalue_ptr + b * dvalue_stride_0 + h * dvalue_stride_1 + i * dvalue_stride_2
-    dvalue = tl.load(dvalue_ptrs, b_mask & h_mask & i_mask)
-    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
-
-    # let t = sigmoid(saved_lse[b, h, i] - sink[h])
-    t = kl.fast_sigmoid(saved_lse - sink)
-
-    # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
-    delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
-    delta = tl.where(E > 0, total * t, 0.0) - dvalue * t * (1.0 - t)
-    tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask)
-
-
-@triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
 def sink_attention_backward_delta_split_partials(
     do_ptr, saved_attended_ptr, partial_sum_ptr,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
@@ -223,6 +112,61 @@ def sink_attention_backward_delta_split_partials(
     tl.store(partial_sum_ptrs, total, b_mask & h_mask & i_mask)
 
 
+@triton.jit(do_not_specialize=["B", "G", "R", "split_e"])
+def sink_attention_backward_delta_split_merge(
+    saved_lse_ptr, dvalue_ptr, sink_ptr, delta_ptr, partial_sum_ptr,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
+    sink_stride_0,
+    delta_stride_0, delta_stride_1, delta_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    i_tiles, h_tiles, I, E, B, G, R, split_e,
+    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
+    BLOCK_E_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Merges the partial results. Writes delta."""
+    pid = tl.program_id(0).to(INT)
+    pid_b = pid // i_tiles // h_tiles
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None, None]
+    b_mask = b < B
+    pid_h = pid // i_tiles % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
+    h_mask = h < G * R
+    pid_i = pid % i_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
+    i_mask = (i < I) | EVEN_I
+    e_parts = tl.arange(0, BLOCK_E_PARTS).to(INT)[:, None, None, None]
+    e_parts_mask = e_parts < split_e
+    if OVERLAP == "prefetch":
+        sink_ptrs = sink_ptr + h * sink_stride_0
+        kl.prefetch(sink_ptrs, h_mask & (pid_b == 0) & (pid_i == 0))
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + e_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+        + i * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, e_parts_mask & b_mask & h_mask & i_mask)
+
+    # let t = sigmoid(saved_lse[b, h, i] - sink[h])
+    saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
+    saved_lse = tl.load(saved_lse_ptrs, b_mask & h_mask & i_mask)
+    sink_ptrs = sink_ptr + h * sink_stride_0
+    sink = tl.load(sink_ptrs, h_mask).to(tl.float32)
+
+    # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
+    dvalue_ptrs = dvalue_ptr + b * dvalue_stride_0 + h * dvalue_stride_1 + i * dvalue_stride_2
+    dvalue = tl.load(dvalue_ptrs, b_mask & h_mask & i_mask)
+    total = tl.sum(tl.where(e_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+
+    # let t = sigmoid(saved_lse[b, h, i] - sink[h])
+    t = kl.fast_sigmoid(saved_lse - sink)
+
+    # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
+    delta_ptrs = delta_ptr + b * delta_stride_0 + h * delta_stride_1 + i * delta_stride_2
+    delta = tl.where(E > 0, total * t, 0.0) - dvalue * t * (1.0 - t)
+    tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask)
+
+
 @triton.jit(do_not_specialize=["B", "G", "R"])
 def sink_attention_backward_delta_row(
     do_ptr, saved_lse_ptr, saved_attended_ptr, dvalue_ptr, sink_ptr, delta_ptr,
@@ -234,9 +178,8 @@ def sink_attention_backward_delta_row(
     delta_stride_0, delta_stride_1, delta_stride_2,
     i_tiles, h_tiles, I, E, B, G, R,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes delta."""
     pid = tl.program_id(0).to(INT)
@@ -250,17 +193,17 @@ def sink_attention_backward_delta_row(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        do_ptrs = (
+            do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e_sector * do_stride_3
+        )
         kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
+        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
         saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+            saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+            + e_sector * saved_attended_stride_3
         )
         saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
         kl.prefetch(saved_attended_ptrs, saved_attended_mask)
@@ -275,13 +218,16 @@ def sink_attention_backward_delta_row(
     kl.pdl_wait(OVERLAP)
 
     # delta[b, h, i] = sum(e: do[b, h, i, e] * t * saved_attended[b, h, i, e]) - dvalue[b, h, i] * t * (1.0 - t)
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
-    do = kl.load_row(do_ptrs, b_mask & h_mask & i_mask, e_tile, EVICT).to(tl.float32)
-    saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
+    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+    do_mask = b_mask & h_mask & i_mask & e_mask
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
     saved_attended_ptrs = (
-        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_3
+        saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+        + e * saved_attended_stride_3
     )
-    saved_attended = kl.load_row(saved_attended_ptrs, b_mask & h_mask & i_mask, e_tile, EVICT).to(tl.float32)
+    saved_attended_mask = b_mask & h_mask & i_mask & e_mask
+    saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let t = sigmoid(saved_lse[b, h, i] - sink[h])
     saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1 + i * saved_lse_stride_2
@@ -392,4 +338,4 @@ def sink_attention_backward_delta_looped(
     tl.store(delta_ptrs, delta, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_delta, DESCRIPTION, digest="83e6d62f6711")
+KERNEL = runtime.Kernel(sink_attention_backward_delta, DESCRIPTION, digest="ea7b432a1393")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_delta",
-    digest="83e6d62f6711",
+    digest="ea7b432a1393",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,668 +32,9 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="split_flat",
-            digest="225ec08b0fda",
-            applies=(
-                "(stride4.do == stride2.do * G * R * I or B == 1) and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.saved_attended == stride2.saved_attended * G * R * I or B == 1)"
-                " and (stride3.saved_attended == stride2.saved_attended * I or G * R == 1)"
-            ),
-            preferred="B * G * R * I < 4 * gpu.sms and E > 8192 and not divides(fit(64, max(16, 2 * I - 1)), I)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.b_h_i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(B * G * R * I, min(2 * gpu.tile // tile.e, B * G * R * I // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(B * G * R * I, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, B * G * R * I //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "split.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
-                    "fit(cdiv(E, tile.e), 4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1))",
-                    alternatives=(
-                        "fit(cdiv(E, tile.e), 4 * (4 * gpu.sms // max(cdiv(B * G * R * I, tile.b_h_i), 1)))",
-                    ),
-                ),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i * tile.e > 16384 * gpu.sms"
-                        " or cdiv(cdiv(E + ((16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                        " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                        " and aligned.saved_attended > 0 and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1), tile.e), split.e) > 2) and cdiv(B * G * R * I, tile.b_h_i) * split.e * tile.b_h_i *"
-                        " tile.e <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + estimate.part3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) / max(estimate.part3, 1.0), 0.0))) /"
-                " rate.memory, estimate.part22, estimate.part27,"
-                " (estimate.part28 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part28 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part27 + estimate.part31)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part36) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " float(estimate.part0 * 4) + estimate.part38 + float(estimate.part0 * 4) +"
-                " (0.0 + float(estimate.part0 * 4))) / rate.memory, estimate.part65, estimate.part72,"
-                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part71 * max(estimate.part36 / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
-                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part75) + fitted.nest_not_overlapped *"
-                " (estimate.part65 + estimate.part72 + estimate.part75))"
-            ),
-            terms=(
-                ("stride4.partial_sum", "B * G * R * I if split.e > 1 else 0"),
-                ("stride3.partial_sum", "G * R * I if B > 1 else 0"),
-                ("stride2.partial_sum", "I if G * R > 1 else 0"),
-                ("stride1.partial_sum", "1 if I > 1 else 0"),
-                ("launch.elements", "tile.b_h_i * tile.e"),
-                ("estimate.part0", "B * G * R * I"),
-                ("estimate.part1", "float(estimate.part0 * E * bytes_of(T))"),
-                ("estimate.part2", "split.e * B * G * R * I"),
-                ("estimate.part3", "float(min(split.e * estimate.part0, estimate.part2) * 4)"),
-                ("estimate.part4", "tiles(estimate.part0, tile.b_h_i) * tiles(split.e, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                        " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                ("estimate.part6", "cdiv(cdiv(E + (estimate.part5 - 1), tile.e), split.e)"),
-                ("estimate.part7", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part8", "max(float(B) * float(G * R) * float(I), 1.0)"),
-                (
-                    "estimate.part9",
-                    (
-                        "(estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18"
-                        " else float(max(estimate.part0, 1))) / float(cdiv(max(estimate.part0, 1), tile.b_h_i))"
-                    ),
-                ),
-                ("estimate.part10", "1.0 * estimate.part7 * estimate.part9 * float(bytes_of(T))"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part5 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.saved_attended)"
-                        " if gcd(16, E, stride2.do, stride2.saved_attended) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part12", "min(estimate.part5, 16 // bytes_of(T))"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.do, estimate.part0) < 16"
-                        " else gcd(16, stride1.do, estimate.part0), 16, 16 // bytes_of(T)) if stride2.do == 1"
-                        " else 1, tile.b_h_i), min(min(estimate.part11 if gcd(16, stride2.do, E) < 16"
-                        " else gcd(16, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1 else 1, tile.e),"
-                        " estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
-                    "max(min(estimate.part13, tile.b_h_i * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(tile.b_h_i, min(tile.b_h_i, cdiv(config.warps * gpu.warp_size * estimate.part14, tile.e)))",
-                ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part14))"),
-                ("estimate.part17", "float(cdiv(tile.e, estimate.part16) * estimate.part15)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part11 if gcd(16, stride1.saved_attended, estimate.part0) < 16"
-                        " else gcd(16, stride1.saved_attended, estimate.part0), 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, tile.b_h_i),"
-                        " min(min(estimate.part11 if gcd(16, stride2.saved_attended, E) < 16"
-                        " else gcd(16, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, tile.e), estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part15)) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part17 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part17 + estimate.part17 +"
-                        " fitted.nest_registers * estimate.part17)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.do == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9"
-                        " if stride2.saved_attended == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part9 if estimate.part7 >= float(stride2.saved_attended) else 1.0)"
-                        " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "fitted.nest_peeled * estimate.part17 if estimate.part5 > 1 else 0.0"),
-                ("estimate.part24", "config.stages if estimate.part14 > 1 else 1"),
-                (
-                    "estimate.part25",
-                    (
-                        "min(min(1 if gcd(16, stride4.partial_sum, estimate.part0) < 16"
-                        " else gcd(16, stride4.partial_sum, estimate.part0), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, tile.b_h_i)"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part16) * estimate.part15 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part16) * estimate.part15,"
-                        " estimate.part13)) + estimate.part23) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part16) * estimate.part15,"
-                        " estimate.part18)) + estimate.part23 +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.e * tile.b_h_i, config.warps * gpu.warp_size)) =="
-                        " estimate.part14 else fitted.nest_conversion + fitted.nest_converted * estimate.part17)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.b_h_i, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part14)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part14)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part10 + estimate.part10), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + float(estimate.part6) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part29)"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part32", "fit(I, min(4096 // next_power_of_2(split.e), config.merge))"),
-                ("estimate.part33", "fit(G * R, 4096 // (next_power_of_2(split.e) * estimate.part32))"),
-                ("estimate.part34", "fit(B, 4096 // (next_power_of_2(split.e) * estimate.part33 * estimate.part32))"),
-                ("estimate.part35", "next_power_of_2(split.e) * estimate.part34 * estimate.part33 * estimate.part32"),
-                ("estimate.part36", "float(fit(8, estimate.part35 // 512))"),
-                ("estimate.part37", "float(min(estimate.part0 * split.e, estimate.part2) * 4)"),
-                ("estimate.part38", "float(G * R * bytes_of(T))"),
-                (
-                    "estimate.part39",
-                    "tiles(B, estimate.part34) * tiles(G * R, estimate.part33) * tiles(I, estimate.part32)",
-                ),
-                ("estimate.part40", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part32))"),
-                ("estimate.part41", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), estimate.part33))"),
-                ("estimate.part42", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part34))"),
-                ("estimate.part43", "1.0 * estimate.part40 * estimate.part41 * estimate.part42"),
-                ("estimate.part44", "estimate.part43 * float(max(split.e, 1)) * 4.0"),
-                ("estimate.part45", "1.0 * estimate.part41 * float(bytes_of(T))"),
-                ("estimate.part46", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.e)"),
-                ("estimate.part47", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.e)),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, estimate.part32))"
-                    ),
-                ),
-                ("estimate.part51", "fit(8, estimate.part35 // 512) * gpu.warp_size"),
-                ("estimate.part52", "max(min(estimate.part50, estimate.part35 // estimate.part51), 1)"),
-                (
-                    "estimate.part53",
-                    (
-                        "cdiv(estimate.part33, min(estimate.part33,"
-                        " cdiv(estimate.part51 * estimate.part52, estimate.part32)))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "cdiv(estimate.part32, min(estimate.part51, cdiv(estimate.part32, estimate.part52))) *"
-                        " estimate.part53 * cdiv(estimate.part34,"
-                        " min(estimate.part34, cdiv(estimate.part51 * estimate.part52, estimate.part33 *"
-                        " estimate.part32)))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(estimate.part51 * estimate.part52, estimate.part34 *"
-                        " estimate.part33 * estimate.part32))"
-                    ),
-                ),
-                ("estimate.part56", "estimate.part54 * cdiv(next_power_of_2(split.e), estimate.part55)"),
-                ("estimate.part57", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, estimate.part34), min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, estimate.part33),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    (
-                        "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
-                        " if stride1.sink == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part60", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
-                        " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, estimate.part34), min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride2.dvalue == 1 else 1, estimate.part33),"
-                        " min(min(1 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
-                        " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56) + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54) + (float(bytes_of(T)) / 4.0 if estimate.part59 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part53) +"
-                        " (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part56, estimate.part54, estimate.part53)))"
-                        " + 1.0"
-                    ),
-                ),
-                ("estimate.part63", "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part51))"),
-                (
-                    "estimate.part64",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.e, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part42 *"
-                        " (float(max(split.e, 1)) if estimate.part42 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42"
-                        " if stride3.saved_lse == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part41 if stride1.sink == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * (fitted.nest_l1_hit"
-                        " if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part43 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42 if stride3.dvalue == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42"
-                        " if estimate.part41 >= float(stride3.dvalue) else 1.0) if stride2.dvalue == 1 else 1.0),"
-                        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.dvalue) else 1.0)"
-                        " if stride1.dvalue == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 if stride3.delta == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42"
-                        " if estimate.part41 >= float(stride3.delta) else 1.0) if stride2.delta == 1 else 1.0),"
-                        " estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.delta) else 1.0)"
-                        " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part62 - estimate.part63) * float(estimate.part51) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part65", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part64 / rate.clock"),
-                ("estimate.part66", "cdiv(estimate.part32 * estimate.part33 * estimate.part34, estimate.part51)"),
-                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54)"),
-                ("estimate.part68", "gcd(16, stride3.delta, stride1.delta, G * R)"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
-                        " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1"
-                        " else 1, estimate.part34), min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride2.delta == 1 else 1, estimate.part33),"
-                        " min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
-                        " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1"
-                        " else 1, estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "min(next_power_of_2(split.e), cdiv(gpu.warp_size * estimate.part52, estimate.part34 *"
-                        " estimate.part33 * estimate.part32))"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part53 + estimate.part54 * (24 + (1 if E > 0 else 0)) +"
-                        " estimate.part56 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part56, estimate.part50)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, estimate.part66) == estimate.part52 else estimate.part67)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(estimate.part33, estimate.part51)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, estimate.part66) == estimate.part52 else estimate.part67)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part54, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, estimate.part66) == estimate.part52 else estimate.part67)) /"
-                        " 1.0) + (0.0 + float(estimate.part54) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
-                        " (fitted.nest_across_warps if estimate.part55 > estimate.part70 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part51) * estimate.part71 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) / float(estimate.part51),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part44 + estimate.part43 * 4.0 + estimate.part45 + estimate.part43 * 4.0),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part74", "0.0 + 1.0 * (1.0 / estimate.part29)"),
-                ("estimate.part75", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("invariance.batch", "B + G + R"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "I + D + J"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.e)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.b_h_i <= next_power_of_2(B * G * R * I)",
-                "min(64, next_power_of_2(E) * next_power_of_2(B * G * R * I)) <= launch.elements",
-                "split.e <= next_power_of_2(cdiv(E, tile.e))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.e", "B", "G * R", "I"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "sink_attention_backward_delta_split_flat_partials",
-                    programs="tiles(B * G * R * I, tile.b_h_i) * tiles(split.e, 1)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "saved_attended", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(split.e, 1)",
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        "tile.b_h_i",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.saved_attended)"
-                            " if gcd(16, E, stride2.do, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "tile.e",
-                        "cdiv(tile.e, 16)",
-                        (
-                            "tiles(E + ((16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1), tile.e) == split.e"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512"
-                            " and E > 0 and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T) if gcd(16, E, stride2.do) < 16 // bytes_of(T)"
-                            " and tile.e >= 512 and E > 0 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.saved_attended == 1"
-                            " and aligned.saved_attended > 0 and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride2.do) < 16 // bytes_of(T) and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.saved_attended)"
-                            " if gcd(16, E, stride2.do, stride2.saved_attended) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "sink_attention_backward_delta_split_flat_merge",
-                    programs=(
-                        "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(G * R, fit(G * R, 4096 //"
-                        " (next_power_of_2(split.e) * fit(I, min(4096 // next_power_of_2(split.e), config.merge))))) *"
-                        " tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))"
-                    ),
-                    warps=(
-                        "fit(8, next_power_of_2(split.e) *"
-                        " fit(B, 4096 // (next_power_of_2(split.e) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                        " fit(I, min(4096 // next_power_of_2(split.e), config.merge)) // 512)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("saved_lse", "dvalue", "sink", "delta", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "tiles(I, fit(I, min(4096 // next_power_of_2(split.e), config.merge)))",
-                        (
-                            "tiles(G * R, fit(G * R, 4096 //"
-                            " (next_power_of_2(split.e) * fit(I,"
-                            " min(4096 // next_power_of_2(split.e), config.merge)))))"
-                        ),
-                        "I",
-                        "E",
-                        "B",
-                        "G",
-                        "R",
-                        "split.e",
-                        "dtype(call.int)",
-                        (
-                            "fit(B, 4096 // (next_power_of_2(split.e) *"
-                            " fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge)))) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        (
-                            "fit(G * R, 4096 // (next_power_of_2(split.e) *"
-                            " fit(I, min(4096 // next_power_of_2(split.e), config.merge))))"
-                        ),
-                        "fit(I, min(4096 // next_power_of_2(split.e), config.merge))",
-                        "divides(fit(I, min(4096 // next_power_of_2(split.e), config.merge)), I)",
-                        "next_power_of_2(split.e)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
             name="split",
             digest="fb1171bcf94f",
-            preferred=(
-                "B * G * R * I < 4 * gpu.sms and E > 8192"
-                " and not ((stride4.do == stride2.do * G * R * I or B == 1)"
-                " and (stride3.do == stride2.do * I or G * R == 1)"
-                " and (stride4.saved_attended == stride2.saved_attended * G * R * I or B == 1)"
-                " and (stride3.saved_attended == stride2.saved_attended * I or G * R == 1)"
-                " and not divides(fit(64, max(16, 2 * I - 1)), I))"
-            ),
+            preferred="B * G * R * I < 4 * gpu.sms and E > 8192",
             knobs=(
                 runtime.Knob(
                     "tile.e",
@@ -1428,7 +769,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sink_attention_backward_delta_split_flat_merge",
+                    "sink_attention_backward_delta_split_merge",
                     programs=(
                         "tiles(B, fit(B, 4096 // (next_power_of_2(split.e) *"
                         " fit(G * R, 4096 // (next_power_of_2(split.e) *"
@@ -1485,7 +826,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="bef9b7f32feb",
+            digest="54d6d5a81a83",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -1555,66 +896,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i"
                         " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i) * tile.b * tile.h * tile.i *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) *"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                        " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                        " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1 and next_power_of_2(E) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1)"
-                        " - 1 == 0 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -1622,13 +912,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 + estimate.part1 + float(estimate.part0 * 4) +"
                 " estimate.part2 + float(estimate.part0 * 4) + (0.0 + float(estimate.part0 * 4))) / rate.memory,"
-                " estimate.part41, estimate.part48,"
-                " (estimate.part49 * (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part47 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part40)"
-                " + max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part51) + fitted.nest_not_overlapped *"
-                " (estimate.part41 + estimate.part48 + estimate.part51))"
+                " estimate.part38, estimate.part44,"
+                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part43 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part37)"
+                " + max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part38 + estimate.part44 + estimate.part47))"
             ),
             terms=(
                 ("launch.elements", "tile.b * tile.h * tile.i * next_power_of_2(E)"),
@@ -1646,154 +936,136 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part8", "1.0 * estimate.part4 * estimate.part5 * estimate.part6 * 4.0"),
                 ("estimate.part9", "1.0 * estimate.part5 * float(bytes_of(T))"),
                 ("estimate.part10", "gcd(16, stride3.do, stride2.do, stride1.do, B)"),
-                ("estimate.part11", "gcd(16, E, stride4.do, stride3.do, stride2.do)"),
                 (
-                    "estimate.part12",
-                    (
-                        "16 // bytes_of(T) if estimate.part11 < 16 // bytes_of(T) and next_power_of_2(E) >= 512"
-                        " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E) and estimate.part11 == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                        " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                        " and stride4.saved_attended >= 0"
-                        " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                        " and stride3.saved_attended >= 0"
-                        " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                        " and stride2.saved_attended >= 0"
-                        " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T)) else 1"
-                    ),
-                ),
-                (
-                    "estimate.part13",
+                    "estimate.part11",
                     (
                         "gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
                         " stride3.saved_attended, stride2.saved_attended)"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part12",
                     (
-                        "max(1 if estimate.part12 > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1"
-                        " and E > 0 and E % 2 == 1 else estimate.part13 if estimate.part13 < 16 else 1, 1)"
+                        "max(0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part11 if estimate.part11 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
-                ("estimate.part16", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
-                ("estimate.part17", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
-                ("estimate.part18", "min(estimate.part12, 16 // bytes_of(T))"),
+                ("estimate.part13", "gcd(16, stride4.do, stride2.do, stride1.do, G * R)"),
+                ("estimate.part14", "gcd(16, stride4.do, stride3.do, stride1.do, I)"),
+                ("estimate.part15", "gcd(16, stride4.do, stride3.do, stride2.do, E)"),
                 (
-                    "estimate.part19",
+                    "estimate.part16",
                     (
-                        "max(min(min(estimate.part14 if estimate.part10 < 16"
+                        "max(min(min(estimate.part12 if estimate.part10 < 16"
                         " else estimate.part10, 16, 16 // bytes_of(T)) if stride4.do == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part12 if estimate.part13 < 16 else estimate.part13, 16, 16 // bytes_of(T))"
                         " if stride3.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part16 < 16 else estimate.part16, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part12 if estimate.part14 < 16 else estimate.part14, 16, 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part17 < 16 else estimate.part17, 16, 16 // bytes_of(T))"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), estimate.part18)"
+                        " min(min(estimate.part12 if estimate.part15 < 16 else estimate.part15, 16, 16 // bytes_of(T))"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
+                (
+                    "estimate.part17",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(estimate.part16, tile.b * tile.h * tile.i * next_power_of_2(E) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
                     "estimate.part20",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part12 - 1 == 0 else next_power_of_2(E)"
+                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part18,"
+                        " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "max(min(estimate.part19, tile.b * tile.h * tile.i * next_power_of_2(E) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part21))"),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.i, min(tile.i, cdiv(config.warps * gpu.warp_size * estimate.part21,"
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.i *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part24",
+                    "estimate.part22",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.i *"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part21, tile.h * tile.i"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part18, tile.h * tile.i"
                         " * next_power_of_2(E))))"
                     ),
                 ),
                 (
-                    "estimate.part26",
+                    "estimate.part23",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part20) * estimate.part20, estimate.part22) * estimate.part23 *"
-                        " estimate.part24 * estimate.part25"
+                        "cdiv(cdiv(max(E, 1), estimate.part17) * estimate.part17, estimate.part19) * estimate.part20 *"
+                        " estimate.part21 * estimate.part22"
                     ),
                 ),
                 (
-                    "estimate.part27",
+                    "estimate.part24",
                     "gcd(16, stride3.saved_attended, stride2.saved_attended, stride1.saved_attended, B)",
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part25",
                     "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part26",
                     "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part27",
                     "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part28",
                     (
-                        "max(min(min(estimate.part14 if estimate.part27 < 16"
-                        " else estimate.part27, 16, 16 // bytes_of(T)) if stride4.saved_attended == 1 else 1, tile.b),"
-                        " min(min(estimate.part14 if estimate.part28 < 16 else estimate.part28, 16, 16 // bytes_of(T))"
+                        "max(min(min(estimate.part12 if estimate.part24 < 16"
+                        " else estimate.part24, 16, 16 // bytes_of(T)) if stride4.saved_attended == 1 else 1, tile.b),"
+                        " min(min(estimate.part12 if estimate.part25 < 16 else estimate.part25, 16, 16 // bytes_of(T))"
                         " if stride3.saved_attended == 1 else 1, tile.h),"
-                        " min(min(estimate.part14 if estimate.part29 < 16 else estimate.part29, 16, 16 // bytes_of(T))"
+                        " min(min(estimate.part12 if estimate.part26 < 16 else estimate.part26, 16, 16 // bytes_of(T))"
                         " if stride2.saved_attended == 1 else 1, tile.i),"
-                        " min(min(estimate.part14 if estimate.part30 < 16 else estimate.part30, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)), estimate.part18)"
+                        " min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 16 // bytes_of(T))"
+                        " if stride1.saved_attended == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part32", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                ("estimate.part29", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
                 (
-                    "estimate.part33",
+                    "estimate.part30",
                     (
                         "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
                         " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " else 1, tile.b), min(min(1 if estimate.part29 < 16 else estimate.part29, 16, 4)"
                         " if stride2.saved_lse == 1 else 1, tile.h),"
                         " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
                         " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
                         " else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part34", "float(estimate.part23 * estimate.part24 * estimate.part25)"),
+                ("estimate.part31", "float(estimate.part20 * estimate.part21 * estimate.part22)"),
                 (
-                    "estimate.part35",
+                    "estimate.part32",
                     (
                         "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
                         " if stride1.sink == 1 else 1, tile.h)"
                     ),
                 ),
-                ("estimate.part36", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
+                ("estimate.part33", "gcd(16, stride3.dvalue, stride1.dvalue, G * R)"),
                 (
-                    "estimate.part37",
+                    "estimate.part34",
                     (
                         "max(min(min(1 if gcd(16, stride2.dvalue, stride1.dvalue, B) < 16"
                         " else gcd(16, stride2.dvalue, stride1.dvalue, B), 16, 4) if stride3.dvalue == 1"
-                        " else 1, tile.b), min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " else 1, tile.b), min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
                         " if stride2.dvalue == 1 else 1, tile.h),"
                         " min(min(1 if gcd(16, stride3.dvalue, stride2.dvalue, I) < 16"
                         " else gcd(16, stride3.dvalue, stride2.dvalue, I), 16, 4) if stride1.dvalue == 1"
@@ -1801,25 +1073,25 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part38",
+                    "estimate.part35",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part19 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part26) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26) + (1.0 if estimate.part33 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part34 + (float(bytes_of(T)) / 4.0 if estimate.part35 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part24) +"
-                        " (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) * estimate.part34 + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part26, estimate.part23 * estimate.part24 *"
-                        " estimate.part25, estimate.part24))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part31 + (float(bytes_of(T)) / 4.0 if estimate.part32 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21) +"
+                        " (1.0 if estimate.part34 > 1 else fitted.nest_scalar_registers) * estimate.part31 + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part23, estimate.part20 * estimate.part21 *"
+                        " estimate.part22, estimate.part21))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part39",
-                    "min(min(estimate.part38, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part36",
+                    "min(min(estimate.part35, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part37",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part7 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part6 if stride4.do == 1"
@@ -1855,72 +1127,70 @@ DESCRIPTION = runtime.Description(
                         " else 1.0) if stride2.delta == 1 else 1.0), estimate.part4 *"
                         " (estimate.part5 if estimate.part4 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part38 - estimate.part39) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part35 - estimate.part36) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part41", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part40 / rate.clock"),
-                ("estimate.part42", "fitted.nest_peeled * float(estimate.part26) if estimate.part12 > 1 else 0.0"),
-                ("estimate.part43", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
-                ("estimate.part44", "gcd(16, stride3.delta, stride1.delta, G * R)"),
+                ("estimate.part38", "float(cdiv(estimate.part3, gpu.sms)) * estimate.part37 / rate.clock"),
+                ("estimate.part39", "cdiv(tile.i * tile.h * tile.b, config.warps * gpu.warp_size)"),
+                ("estimate.part40", "gcd(16, stride3.delta, stride1.delta, G * R)"),
                 (
-                    "estimate.part45",
+                    "estimate.part41",
                     (
                         "max(min(min(1 if gcd(16, stride2.delta, stride1.delta, B) < 16"
                         " else gcd(16, stride2.delta, stride1.delta, B), 16, 4) if stride3.delta == 1 else 1, tile.b),"
-                        " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4) if stride2.delta == 1"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4) if stride2.delta == 1"
                         " else 1, tile.h), min(min(1 if gcd(16, stride3.delta, stride2.delta, I) < 16"
                         " else gcd(16, stride3.delta, stride2.delta, I), 16, 4) if stride1.delta == 1 else 1, tile.i))"
                     ),
                 ),
-                ("estimate.part46", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part21))"),
+                ("estimate.part42", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
                 (
-                    "estimate.part47",
+                    "estimate.part43",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part24 + estimate.part23 * estimate.part24 *"
-                        " estimate.part25 * (24 + (1 if E > 0 else 0)) + estimate.part26 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part19)) +"
-                        " estimate.part42) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part26, estimate.part31))"
-                        " + estimate.part42 + (0.0 if min(estimate.part31,"
-                        " cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b, config.warps * gpu.warp_size)) =="
-                        " estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25,"
-                        " estimate.part33)) + (0.0 if min(estimate.part33, estimate.part43) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25,"
-                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part43) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24 * estimate.part25,"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part43) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34)) / 1.0) +"
-                        " (0.0 + estimate.part34 * (fitted.nest_shuffle * log2(float(estimate.part46)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part46 else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part21 + estimate.part20 * estimate.part21 *"
+                        " estimate.part22 * (24 + (1 if E > 0 else 0)) + estimate.part23 * 5) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part23, estimate.part16)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, cdiv(next_power_of_2(E) * tile.i * tile.h * tile.b,"
+                        " config.warps * gpu.warp_size)) == estimate.part18"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
+                        " estimate.part30)) + (0.0 if min(estimate.part30, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(tile.h, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
+                        " estimate.part34)) + (0.0 if min(estimate.part34, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part21 * estimate.part22,"
+                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part31)) / 1.0) +"
+                        " (0.0 + estimate.part31 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
+                        " (fitted.nest_across_warps if estimate.part19 > estimate.part42 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part44",
                     (
-                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        "float(cdiv(estimate.part3, gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part45",
                     (
                         "max(float(cdiv(estimate.part3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part39, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part36, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part7 + estimate.part7 + estimate.part8 + estimate.part9 +"
                         " estimate.part8), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part50", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part51", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part47", "float(estimate.part3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1936,7 +1206,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -1985,201 +1254,34 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "next_power_of_2(E)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
+                            "0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
+                            " stride3.saved_attended, stride2.saved_attended)"
                             " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
                             " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)), E)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) -"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E))"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 //"
-                            " bytes_of(T) and next_power_of_2(E) >= 512"
-                            " and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E)) *"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                             " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 and"
-                            " (16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) - 1 == 0 else next_power_of_2(E))"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 1 if (16 // bytes_of(T)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do) < 16 // bytes_of(T)"
-                            " and next_power_of_2(E) >= 512 and E + 16 // bytes_of(T) - 1 <= next_power_of_2(E)"
-                            " and gcd(16, E, stride4.do, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride4.do >= 0 and stride3.do >= 0 and stride2.do >= 0"
-                            " and stride1.saved_attended == 1 and aligned.saved_attended > 0"
-                            " and stride4.saved_attended >= 0"
-                            " and stride4.saved_attended % (16 // bytes_of(T)) == stride4.do % (16 // bytes_of(T))"
-                            " and stride3.saved_attended >= 0"
-                            " and stride3.saved_attended % (16 // bytes_of(T)) == stride3.do % (16 // bytes_of(T))"
-                            " and stride2.saved_attended >= 0"
-                            " and stride2.saved_attended % (16 // bytes_of(T)) == stride2.do % (16 // bytes_of(T))"
-                            " else 1) > 1 else 0 if stride1.do == 1 and stride1.saved_attended == 1 and E > 0"
-                            " and E % 2 == 1 else gcd(16, E, stride4.do, stride3.do, stride2.do,"
-                            " stride4.saved_attended, stride3.saved_attended, stride2.saved_attended)"
-                            " if gcd(16, E, stride4.do, stride3.do, stride2.do, stride4.saved_attended,"
-                            " stride3.saved_attended, stride2.saved_attended) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

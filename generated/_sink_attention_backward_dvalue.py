@@ -132,37 +132,33 @@ def sink_attention_backward_dvalue_row_flat(
     dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
     E, B, G, R, I,
     INT: tl.constexpr, BLOCK_B_H_I: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dvalue."""
     pid_b_h_i = tl.program_id(0).to(INT)
     b_h_i = pid_b_h_i * BLOCK_B_H_I + tl.arange(0, BLOCK_B_H_I).to(INT)[:, None]
     b_h_i_mask = b_h_i < B * (G * R) * I
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = b_h_i * do_stride_2
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        do_ptrs = do_ptr + kl.multiple_of(b_h_i * do_stride_2, ALIGN) + e_sector * do_stride_3
         kl.prefetch(do_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b_h_i * saved_attended_stride_2
         saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+            saved_attended_ptr + kl.multiple_of(b_h_i * saved_attended_stride_2, ALIGN)
+            + e_sector * saved_attended_stride_3
         )
         kl.prefetch(saved_attended_ptrs, b_h_i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
-    do = kl.load_row(do_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
-    saved_attended_offset = b_h_i * saved_attended_stride_2
+    do_ptrs = do_ptr + kl.multiple_of(b_h_i * do_stride_2, ALIGN) + e * do_stride_3
+    do = tl.load(do_ptrs, b_h_i_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     saved_attended_ptrs = (
-        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_3
+        saved_attended_ptr + kl.multiple_of(b_h_i * saved_attended_stride_2, ALIGN) + e * saved_attended_stride_3
     )
-    saved_attended = kl.load_row(saved_attended_ptrs, b_h_i_mask, e_tile, EVICT).to(tl.float32)
+    saved_attended = tl.load(saved_attended_ptrs, b_h_i_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 1, keep_dims=True)
     tl.store(dvalue_ptr + b_h_i * dvalue_stride_2, total, b_h_i_mask, eviction_policy=EVICT_STORES)
 
@@ -336,9 +332,8 @@ def sink_attention_backward_dvalue_row(
     dvalue_stride_0, dvalue_stride_1, dvalue_stride_2,
     i_tiles, h_tiles, E, B, G, R, I,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, PEEL: tl.constexpr,
-    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dvalue."""
     pid = tl.program_id(0).to(INT)
@@ -352,30 +347,33 @@ def sink_attention_backward_dvalue_row(
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = b * do_stride_0 + h * do_stride_1 + i * do_stride_2
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_3
+        do_ptrs = (
+            do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e_sector * do_stride_3
+        )
         kl.prefetch(do_ptrs, b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
+        saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
         saved_attended_ptrs = (
-            saved_attended_ptr + kl.multiple_of(saved_attended_offset, ALIGN) + e_sector * saved_attended_stride_3
+            saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+            + e_sector * saved_attended_stride_3
         )
         saved_attended_mask = b_mask & h_mask & i_mask & (e_sector < kl.multiple_of(E, ALIGN))
         kl.prefetch(saved_attended_ptrs, saved_attended_mask)
     kl.pdl_wait(OVERLAP)
 
     # dvalue[b, h, i] = sum(e: do[b, h, i, e] * saved_attended[b, h, i, e])
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_3
-    do = kl.load_row(do_ptrs, b_mask & h_mask & i_mask, e_tile, EVICT).to(tl.float32)
-    saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1 + i * saved_attended_stride_2
+    do_ptrs = do_ptr + kl.multiple_of(b * do_stride_0 + h * do_stride_1 + i * do_stride_2, ALIGN) + e * do_stride_3
+    do_mask = b_mask & h_mask & i_mask & e_mask
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    saved_attended_offset = b * saved_attended_stride_0 + h * saved_attended_stride_1
     saved_attended_ptrs = (
-        saved_attended_ptr + kl.multiple_of(saved_attended_offset, ROW_ALIGN) + e * saved_attended_stride_3
+        saved_attended_ptr + kl.multiple_of(saved_attended_offset + i * saved_attended_stride_2, ALIGN)
+        + e * saved_attended_stride_3
     )
-    saved_attended = kl.load_row(saved_attended_ptrs, b_mask & h_mask & i_mask, e_tile, EVICT).to(tl.float32)
+    saved_attended_mask = b_mask & h_mask & i_mask & e_mask
+    saved_attended = tl.load(saved_attended_ptrs, saved_attended_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * saved_attended, 0.0), 3, keep_dims=True)
     dvalue_ptrs = dvalue_ptr + b * dvalue_stride_0 + h * dvalue_stride_1 + i * dvalue_stride_2
     tl.store(dvalue_ptrs, total, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
@@ -441,4 +439,4 @@ def sink_attention_backward_dvalue_looped(
     tl.store(dvalue_ptrs, total, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_dvalue, DESCRIPTION, digest="50c67c42a09f")
+KERNEL = runtime.Kernel(sink_attention_backward_dvalue, DESCRIPTION, digest="361ef5ea8ee0")

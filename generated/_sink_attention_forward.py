@@ -907,4 +907,4 @@ def sink_attention_forward_looped(
     tl.store(saved_lse_ptrs, t2, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_forward, DESCRIPTION, digest="1a1d874bf8d4")
+KERNEL = runtime.Kernel(sink_attention_forward, DESCRIPTION, digest="c2de0c578012")

@@ -136,34 +136,31 @@ def softmax_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    FULL_N: tl.constexpr, USED_N: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
-    m_unfold = kl.unfold(m, x_stride_0)
-    n_shift = m_unfold % PEEL
-    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        x_ptrs = x_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * x_stride_1
+        x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n_sector * x_stride_1
         kl.prefetch(x_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
-    x_ptrs = x_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * x_stride_1
-    x = kl.load_row(x_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.multiple_of(kl.unfold(m, x_stride_0), ALIGN) + n * x_stride_1
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.max(tl.where(n_mask, x, float("-inf")), 1, keep_dims=True)
     e = tl.exp(x - row_max)
 
     # y[m, n] = e / sum(n: e)
     total = tl.sum(tl.where(n_mask, e, 0.0), 1, keep_dims=True)
-    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ROW_ALIGN) + n * y_stride_1
-    kl.store_row(y_ptrs, (e / total).to(T), m_mask, n_tile, EVICT_STORES)
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    tl.store(y_ptrs, (e / total).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -224,4 +221,4 @@ def softmax_looped(
         kl.store_row(y_ptrs, y.to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="cc852d04537e")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="a5b44e777f27")

@@ -135,36 +135,31 @@ def softmax_backward_row(
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    FULL_N: tl.constexpr, USED_N: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr,
-    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
-    mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
-    m_unfold = kl.unfold(m, y_stride_0)
-    n_shift = m_unfold % PEEL
-    n_mask, n_tile = kl.peel(mask, 0, n, n_shift, kl.multiple_of(N, ALIGN), PEEL)
+    n_mask = ((n < kl.multiple_of(N, ALIGN)) | EVEN_N | (n < FULL_N)) & (n < USED_N)
     if OVERLAP == "prefetch":
         n_sector = tl.arange(0, N_SECTORS).to(INT)[None, :] * 16
-        y_ptrs = y_ptr + kl.multiple_of(m_unfold, ALIGN) + n_sector * y_stride_1
+        y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n_sector * y_stride_1
         kl.prefetch(y_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
-        m_unfold_2 = kl.unfold(m, dy_stride_0)
-        dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ALIGN) + n_sector * dy_stride_1
+        dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n_sector * dy_stride_1
         kl.prefetch(dy_ptrs, m_mask & (n_sector < kl.multiple_of(N, ALIGN)))
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
-    y_ptrs = y_ptr + kl.multiple_of(m_unfold, ROW_ALIGN) + n * y_stride_1
-    y = kl.load_row(y_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
-    m_unfold_2 = kl.unfold(m, dy_stride_0)
-    dy_ptrs = dy_ptr + kl.multiple_of(m_unfold_2, ROW_ALIGN) + n * dy_stride_1
-    dy = kl.load_row(dy_ptrs, m_mask, n_tile, EVICT).to(tl.float32)
+    y_ptrs = y_ptr + kl.multiple_of(kl.unfold(m, y_stride_0), ALIGN) + n * y_stride_1
+    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    dy_ptrs = dy_ptr + kl.multiple_of(kl.unfold(m, dy_stride_0), ALIGN) + n * dy_stride_1
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(n_mask, dy * y, 0.0), 1, keep_dims=True)
-    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ROW_ALIGN) + n * dx_stride_1
-    kl.store_row(dx_ptrs, (y * (dy - total)).to(T), m_mask, n_tile, EVICT_STORES)
+    dx_ptrs = dx_ptr + kl.multiple_of(kl.unfold(m, dx_stride_0), ALIGN) + n * dx_stride_1
+    tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -227,4 +222,4 @@ def softmax_backward_looped(
         kl.store_row(dx_ptrs, (y * (dy - total)).to(T), m_mask, n_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="0402acdeccab")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="49ff3453dec3")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax",
-    digest="cc852d04537e",
+    digest="a5b44e777f27",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -601,7 +601,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="7a87af169e38",
+            digest="565c3f2e6efe",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -638,54 +638,29 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(M, tile.m) * tile.m *"
                         " cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) > 16384 * gpu.sms"
+                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) > 16384 * gpu.sms"
                         " and cdiv(M, tile.m) * tile.m * cdiv(max(N, 1),"
                         " cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and"
-                        " (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                        " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                        " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                        " else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                        " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (estimate.part0 + estimate.part0) / rate.memory, estimate.part1 *"
-                " estimate.part15 / rate.clock, estimate.part21,"
-                " (estimate.part22 * (estimate.part23 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part20 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part15) +"
-                " max(estimate.part22 * estimate.part23 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part24) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part15 / rate.clock + estimate.part21 + estimate.part24))"
+                " estimate.part13 / rate.clock, estimate.part18,"
+                " (estimate.part19 * (estimate.part20 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part17 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part13) +"
+                " max(estimate.part19 * estimate.part20 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part21) + fitted.nest_not_overlapped *"
+                " (estimate.part1 * estimate.part13 / rate.clock + estimate.part18 + estimate.part21))"
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -696,70 +671,57 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part4",
                     (
-                        "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                        " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                        " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                        " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0 and folded2.x >= 0"
-                        " and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                        " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                        "max(0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                        " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part5",
                     (
-                        "max(1 if estimate.part4 > 1 else 0 if stride1.x == 1 and stride1.y == 1 and N > 0"
-                        " and N % 2 == 1 else gcd(16, N, folded2.x, folded2.y)"
-                        " if gcd(16, N, folded2.x, folded2.y) < 16 else 1, 1)"
-                    ),
-                ),
-                ("estimate.part6", "min(estimate.part4, 16 // bytes_of(T))"),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.x, M) < 16"
+                        "max(min(min(estimate.part4 if gcd(16, stride1.x, M) < 16"
                         " else gcd(16, stride1.x, M), 16, 16 // bytes_of(T)) if folded2.x == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.x, N) < 16"
+                        " min(min(estimate.part4 if gcd(16, folded2.x, N) < 16"
                         " else gcd(16, folded2.x, N), 16, 16 // bytes_of(T)) if stride1.x == 1"
-                        " else 1, next_power_of_2(N)), estimate.part6)"
+                        " else 1, next_power_of_2(N)))"
                     ),
                 ),
                 (
-                    "estimate.part8",
+                    "estimate.part6",
                     (
                         "cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
-                        " if next_power_of_2(N) >= 128 and estimate.part4 - 1 == 0 else next_power_of_2(N)"
+                        " if next_power_of_2(N) >= 128 else next_power_of_2(N)"
                     ),
                 ),
                 (
-                    "estimate.part9",
-                    "max(min(estimate.part7, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
+                    "estimate.part7",
+                    "max(min(estimate.part5, tile.m * next_power_of_2(N) // (config.warps * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
+                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))"),
                 (
-                    "estimate.part11",
+                    "estimate.part9",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7,"
                         " next_power_of_2(N))))"
                     ),
                 ),
                 (
-                    "estimate.part12",
-                    "cdiv(cdiv(max(N, 1), estimate.part8) * estimate.part8, estimate.part10) * estimate.part11",
+                    "estimate.part10",
+                    "cdiv(cdiv(max(N, 1), estimate.part6) * estimate.part6, estimate.part8) * estimate.part9",
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part11",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part7 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part12) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12)) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part10)) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part14",
-                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part12",
+                    "min(min(estimate.part11, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part13",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part3 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part2 if folded2.x == 1 else 1.0),"
@@ -768,59 +730,58 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part2 if folded2.y == 1 else 1.0),"
                         " float(max(N, 1)) * (estimate.part2 if float(max(N, 1)) >= float(folded2.y) else 1.0)"
                         " if stride1.y == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part11 - estimate.part12) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part16", "fitted.nest_peeled * float(estimate.part12) if estimate.part4 > 1 else 0.0"),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part4 if gcd(16, stride1.y, M) < 16"
+                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
+                        " min(min(estimate.part4 if gcd(16, folded2.y, N) < 16"
+                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
+                        " else 1, next_power_of_2(N)))"
+                    ),
+                ),
+                ("estimate.part15", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part7))"),
+                (
+                    "estimate.part16",
+                    (
+                        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part15)) +"
+                        " (fitted.nest_across_warps if estimate.part8 > estimate.part15 else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part17",
                     (
-                        "max(min(min(estimate.part5 if gcd(16, stride1.y, M) < 16"
-                        " else gcd(16, stride1.y, M), 16, 16 // bytes_of(T)) if folded2.y == 1 else 1, tile.m),"
-                        " min(min(estimate.part5 if gcd(16, folded2.y, N) < 16"
-                        " else gcd(16, folded2.y, N), 16, 16 // bytes_of(T)) if stride1.y == 1"
-                        " else 1, next_power_of_2(N)), estimate.part6)"
-                    ),
-                ),
-                ("estimate.part18", "min(gpu.warp_size, cdiv(next_power_of_2(N), estimate.part9))"),
-                (
-                    "estimate.part19",
-                    (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part18)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part18 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12 * 22) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part7)) + estimate.part16)"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part12, estimate.part17)) +"
-                        " estimate.part16 + (0.0 if min(estimate.part17,"
-                        " cdiv(next_power_of_2(N) * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part12))) / 1.0) +"
-                        " (0.0 + estimate.part19 + estimate.part19) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part10 * 22) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10, estimate.part5)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, cdiv(next_power_of_2(N) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part7"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part10))) / 1.0) +"
+                        " (0.0 + estimate.part16 + estimate.part16) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part18",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part20 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part17 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part19",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
+                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part12, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part3), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part23", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part24", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part20", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part21", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -835,7 +796,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
@@ -874,112 +834,31 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(N)",
                         (
-                            "1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
+                            "0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
                             " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)), N)"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)), N)"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) - (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N)) -"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         (
                             "cdiv(max(N, 1), cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N)) * (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024"
-                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128"
-                            " and (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) - 1 == 0"
-                            " else next_power_of_2(N))"
-                        ),
-                        (
-                            "16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1"
+                            " and divides(64, N) else 4) if next_power_of_2(N) >= 128 else next_power_of_2(N)) *"
+                            " (cdiv(next_power_of_2(N), 8 if next_power_of_2(N) >= 1024 and divides(64, N) else 4)"
+                            " if next_power_of_2(N) >= 128 else next_power_of_2(N))"
                         ),
                         "config.overlap",
                         "cdiv(next_power_of_2(N), 16)",
-                        (
-                            "(16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1)"
-                            " if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 1 if (16 // bytes_of(T) if gcd(16, N, folded2.x) < 16 // bytes_of(T)"
-                            " and next_power_of_2(N) >= 512 and N + 16 // bytes_of(T) - 1 <= next_power_of_2(N)"
-                            " and gcd(16, N, folded2.x) == 1 and next_power_of_2(N) >= 2048"
-                            " and invariance.is_requested == 0 and stride1.x == 1 and aligned.x > 0"
-                            " and folded2.x >= 0 and stride1.y == 1 and aligned.y > 0 and folded2.y >= 0"
-                            " and folded2.y % (16 // bytes_of(T)) == folded2.x % (16 // bytes_of(T)) else 1) > 1"
-                            " else 0 if stride1.x == 1 and stride1.y == 1 and N > 0 and N % 2 == 1"
-                            " else gcd(16, N, folded2.x, folded2.y) if gcd(16, N, folded2.x, folded2.y) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -637,4 +637,4 @@ def sort_by_expert_looped_2(
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="87f5bcbf4777")
+KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="416217bece7f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
-    digest="87f5bcbf4777",
+    digest="416217bece7f",
     signature=runtime.Signature(
         types=(
             ("I", ("i32", "i64")),
@@ -309,11 +309,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -1644,7 +1644,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="8e23698b6284",
+            digest="6ddacdb5f343",
             applies="P + P <= 16 * max(P + P + P + E + 1, 262144)",
             preferred="P > 4096",
             knobs=(
@@ -2234,10 +2234,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "16.4"),
+                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -2350,7 +2350,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 1024 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2367,7 +2367,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 2048 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2384,7 +2384,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 4096 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2401,7 +2401,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 8192 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2418,7 +2418,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 16384 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2435,7 +2435,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 32768 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2452,7 +2452,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 65536 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2469,7 +2469,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 131072 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2486,7 +2486,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 262144 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2503,7 +2503,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 524288 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2520,7 +2520,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 1048576 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2537,7 +2537,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 2097152 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2554,7 +2554,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 4194304 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2571,7 +2571,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 8388608 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2588,7 +2588,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 16777216 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2605,7 +2605,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 33554432 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2622,7 +2622,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 67108864 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2639,7 +2639,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 134217728 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2656,7 +2656,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 268435456 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),
@@ -2673,7 +2673,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 536870912 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("merged", "runs"),
                     scalars=(),
@@ -2690,7 +2690,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sort_by_expert_merged_2",
                     programs="tiles(P, tile.sorted) if P > 1073741824 else 0",
-                    warps="config.warps",
+                    warps="fit(8, tile.sorted // 128)",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("runs", "merged"),
                     scalars=(),

@@ -156,7 +156,26 @@ DESCRIPTION = runtime.Description(
                     group="_1",
                 ),
                 runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
-                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
+                runtime.Knob(
+                    "loads_1",
+                    ("pointers", "tma"),
+                    (
+                        "'pointers' if config.variant_1 == 'chunked' else 'pointers'"
+                        " if config.variant_1 == 'chunked_staged' else 'tma' if gpu.capability == 90"
+                        " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(E), 16) >= 64"
+                        " and N > 0 and G * R > 0 and E > 0 and aligned.x and stride1.x == 1"
+                        " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                        " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                        " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.dy"
+                        " and stride1.dy == 1 and describable(256, stride3.dy, bytes.dy)"
+                        " and stride2.dy * bytes.dy % 16 == 0"
+                        " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                        " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90)"
+                        " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t"
+                        " * max(next_power_of_2(E), 16) * bytes_of(T), 1) >= 1 else 'pointers'"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob(
                     "warps_1",
                     (2, 4, 8, 16),
@@ -266,7 +285,25 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
-                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
+                runtime.Knob(
+                    "loads_2",
+                    ("pointers", "tma"),
+                    (
+                        "'pointers' if config.variant_2 == 'chunked' else 'pointers'"
+                        " if config.variant_2 == 'chunked_staged' else 'tma' if gpu.capability == 90"
+                        " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(E), 16) >= 64"
+                        " and N > 0 and G * R > 0 and E > 0 and aligned.dy and stride1.dy == 1"
+                        " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                        " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                        " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90) and aligned.x"
+                        " and stride1.x == 1 and describable(256, stride3.x, bytes.x)"
+                        " and stride2.x * bytes.x % 16 == 0 and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                        " and (span.x * bytes.x >= 262144 or gpu.capability <= 90)"
+                        " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t"
+                        " * max(next_power_of_2(E), 16) * bytes_of(T), 1) >= 1 else 'pointers'"
+                    ),
+                    group="_2",
+                ),
                 runtime.Knob(
                     "warps_2",
                     (2, 4, 8, 16),
@@ -305,7 +342,34 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (4, 8), "4"),
                 runtime.Knob("stages", (1, 2, 3), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
-                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "loads",
+                    ("pointers", "tma"),
+                    (
+                        "'tma' if gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                        " and max(next_power_of_2(E), 16) >= 64 and max(next_power_of_2(D), 16) >= 64"
+                        " and E % 8 == 0 and N > 0 and G > 0 and D > 0 and G * R > 0 and E > 0 and aligned.k"
+                        " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                        " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                        " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                        " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                        " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                        " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.x"
+                        " and stride1.x == 1 and describable(256, stride3.x, bytes.x)"
+                        " and stride2.x * bytes.x % 16 == 0 and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                        " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.dy"
+                        " and stride1.dy == 1 and describable(256, stride3.dy, bytes.dy)"
+                        " and stride2.dy * bytes.dy % 16 == 0"
+                        " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                        " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90)"
+                        " and (gpu.shared_bytes - 32768 -"
+                        " (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T))) // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T) + max(next_power_of_2(D), 16) *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) + max(next_power_of_2(D), 16) *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T_OR_F32), 1) >= 1 else 'pointers'"
+                    ),
+                ),
                 runtime.Knob(
                     "variant_3",
                     ("tokens_row", "tokens"),
@@ -865,11 +929,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_chunks_latency", "2.0"),
-                ("fitted.scan_inline_latency", "3.0"),
-                ("fitted.scan_chunks_issue", "1.2"),
-                ("fitted.scan_inline_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_chunks_latency", "1.53"),
+                ("fitted.scan_inline_latency", "12.7"),
+                ("fitted.scan_chunks_issue", "1.51"),
+                ("fitted.scan_inline_issue", "1.02"),
                 ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_staged_1", "4 * min(B * G * R * estimate.part1_chunked_staged_1, N * G * R)"),
@@ -986,8 +1050,8 @@ DESCRIPTION = runtime.Description(
                         " (2 * max(next_power_of_2(E), 16) + tile.t)) / rate.mma"
                     ),
                 ),
-                ("fitted.scan_factors_latency", "2.0"),
-                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_factors_latency", "1.63"),
+                ("fitted.scan_factors_issue", "0.473"),
                 ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part2_chunked_hopper_1", "4 * min(B * G * R * estimate.part1_chunked_hopper_1, N * G * R)"),
@@ -1132,10 +1196,10 @@ DESCRIPTION = runtime.Description(
                         " (2 * max(next_power_of_2(E), 16) + tile.t)) / rate.mma"
                     ),
                 ),
-                ("fitted.scan_fetched_factors_latency", "1.5"),
-                ("fitted.scan_hopper_latency", "1.1"),
-                ("fitted.scan_fetched_factors_issue", "1.5"),
-                ("fitted.scan_hopper_issue", "0.8"),
+                ("fitted.scan_fetched_factors_latency", "1.2"),
+                ("fitted.scan_hopper_latency", "1.64"),
+                ("fitted.scan_fetched_factors_issue", "0.35"),
+                ("fitted.scan_hopper_issue", "0.747"),
                 ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
                 ("estimate.part1_chunked_2", "B * G * R * D"),
                 ("estimate.part2_chunked_2", "B * G * R * E"),
@@ -1564,9 +1628,9 @@ DESCRIPTION = runtime.Description(
                         " float(8 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_rows_latency", "3.41"),
                 ("fitted.scan_fetched_rows_latency", "2.0"),
-                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_rows_issue", "12.8"),
                 ("fitted.scan_fetched_rows_issue", "1.5"),
                 (
                     "launch.elements_tokens_row_3",
@@ -5109,9 +5173,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_tiles_issue", "1.0"),
-                ("fitted.scan_tiles_latency", "1.5"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_tiles_issue", "0.972"),
+                ("fitted.scan_tiles_latency", "1.34"),
                 ("launch.elements_loop_1", "tile.e_1 * tile.d_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "B * G * R * E"),
@@ -5165,8 +5229,8 @@ DESCRIPTION = runtime.Description(
                         " rate.lanes"
                     ),
                 ),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("launch.elements", "tile.h * tile.e * next_power_of_2(D)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
@@ -5232,7 +5296,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.scan_replay_latency", "3.0"),
-                ("fitted.scan_replay_issue", "6.0"),
+                ("fitted.scan_replay_issue", "15.0"),
                 (
                     "launch.elements_tokens_row_2",
                     (
@@ -8471,9 +8535,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.scan_dram", "1.05"),
-                ("fitted.scan_loop_latency", "1.5"),
-                ("fitted.scan_loop_issue", "2.0"),
+                ("fitted.scan_dram", "1.53"),
+                ("fitted.scan_loop_latency", "1.51"),
+                ("fitted.scan_loop_issue", "2.19"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "4 * estimate.part1 * D if given.dlast else 0"),

@@ -1383,6 +1383,7 @@ def varlen_attention_hopper_consumer(
             row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
@@ -1431,7 +1432,7 @@ def varlen_attention_hopper_consumer(
                     p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
                     step_sum = hopper.partial_sum(p_2)
                     p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1449,7 +1450,7 @@ def varlen_attention_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -1676,4 +1677,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="7e29dcb6d114")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="7a717f7371b3")

@@ -52,155 +52,6 @@ def varlen_attention_backward_delta(
     return KERNEL((do, o, q, k, v, cu_q, cu_k, slope, delta), (scale, window, cap, ahead), (causal,))
 
 
-@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "N", "L", "delta_stride_0"])
-def varlen_attention_backward_delta_tokens_row_flat(
-    do_ptr, o_ptr, cu_q_ptr, cu_k_ptr, delta_ptr,
-    do_stride_0, do_stride_1, do_stride_2,
-    o_stride_0, o_stride_1, o_stride_2,
-    cu_q_stride_0, cu_k_stride_0, delta_stride_0, delta_stride_1,
-    E, B, checkers, checks_end, points, N, L,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T_H: tl.constexpr, G: tl.constexpr,
-    R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
-    USED_E: tl.constexpr, PEEL: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
-    Writes delta."""
-    checker = tl.program_id(0).to(INT)
-
-    # The first programs only check subscripts.
-    if checker < checkers:
-        kl.pdl_wait(OVERLAP)
-        if checker < checks_end:
-            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask = point < points
-            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_previous_index = point - 1
-            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
-            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
-            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                in_range,
-                "varlen_attention_backward_delta: 'cu_q' must start at 0, never decrease and end at or below N"
-            )
-        if (checker >= checks_end) & (checker < checkers):
-            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask = point < points
-            cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
-            cu_k_previous_index = point - 1
-            cu_k_previous_ptrs = cu_k_ptr + cu_k_previous_index * cu_k_stride_0
-            cu_k_previous = tl.load(cu_k_previous_ptrs, point_mask & (cu_k_previous_index >= 0), other=0).to(INT)
-            in_range = ~(point_mask & ((cu_k < cu_k_previous) | (cu_k > tl.where(point == 0, 0, L))))
-            tl.device_assert(
-                in_range,
-                "varlen_attention_backward_delta: 'cu_k' must start at 0, never decrease and end at or below L"
-            )
-        return
-    pid_t_h = tl.program_id(0).to(INT) - checkers
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
-    t_h_mask = t_h < N * (G * R)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    e_shift = t_h * do_stride_1 % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-    if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_h == 0)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_ptrs = o_ptr + kl.multiple_of(t_h * o_stride_1, ALIGN) + e_sector * o_stride_2
-        kl.prefetch(o_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-
-    # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e])
-    do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-    o_ptrs = o_ptr + kl.multiple_of(t_h * o_stride_1, ROW_ALIGN) + e * o_stride_2
-    o = kl.load_row(o_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-    total = tl.sum(tl.where(e_mask, do * o, 0.0), 1, keep_dims=True)
-    delta = tl.where(t_h // (G * R) < cu_q, total, 0.0)
-    tl.store(delta_ptr + t_h * delta_stride_1, delta, t_h_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "N", "L", "delta_stride_0"])
-def varlen_attention_backward_delta_tokens_flat(
-    do_ptr, o_ptr, cu_q_ptr, cu_k_ptr, delta_ptr,
-    do_stride_0, do_stride_1, do_stride_2,
-    o_stride_0, o_stride_1, o_stride_2,
-    cu_q_stride_0, cu_k_stride_0, delta_stride_0, delta_stride_1,
-    B, E, checkers, checks_end, points, N, L,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T_H: tl.constexpr, G: tl.constexpr,
-    R: tl.constexpr, ALIGN: tl.constexpr, E_SECTORS: tl.constexpr, BLOCK_E: tl.constexpr, PEEL: tl.constexpr,
-    STAGES: tl.constexpr, EVEN_E: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes delta."""
-    checker = tl.program_id(0).to(INT)
-
-    # The first programs only check subscripts.
-    if checker < checkers:
-        kl.pdl_wait(OVERLAP)
-        if checker < checks_end:
-            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask = point < points
-            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_previous_index = point - 1
-            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
-            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
-            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                in_range,
-                "varlen_attention_backward_delta: 'cu_q' must start at 0, never decrease and end at or below N"
-            )
-        if (checker >= checks_end) & (checker < checkers):
-            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask = point < points
-            cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
-            cu_k_previous_index = point - 1
-            cu_k_previous_ptrs = cu_k_ptr + cu_k_previous_index * cu_k_stride_0
-            cu_k_previous = tl.load(cu_k_previous_ptrs, point_mask & (cu_k_previous_index >= 0), other=0).to(INT)
-            in_range = ~(point_mask & ((cu_k < cu_k_previous) | (cu_k > tl.where(point == 0, 0, L))))
-            tl.device_assert(
-                in_range,
-                "varlen_attention_backward_delta: 'cu_k' must start at 0, never decrease and end at or below L"
-            )
-        return
-    pid_t_h = tl.program_id(0).to(INT) - checkers
-    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None]
-    t_h_mask = t_h < N * (G * R)
-    if OVERLAP == "prefetch":
-        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, pid_t_h == 0)
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        do_ptrs_2 = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e_sector * do_stride_2
-        kl.prefetch(do_ptrs_2, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_ptrs_2 = o_ptr + kl.multiple_of(t_h * o_stride_1, ALIGN) + e_sector * o_stride_2
-        kl.prefetch(o_ptrs_2, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    total_acc = tl.zeros((BLOCK_T_H, BLOCK_E), tl.float32)
-    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_shift = t_h * do_stride_1 % PEEL
-    for e_start in tl.range(0, kl.multiple_of(E, ALIGN) + (PEEL - 1), BLOCK_E, num_stages=STAGES):
-        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        e_mask, e_tile = kl.peel(e_test, e_start, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-
-        # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e])
-        do_ptrs = (
-            do_ptr + (kl.multiple_of(t_h * do_stride_1, ROW_ALIGN) + e_start * do_stride_2) + e_lanes * do_stride_2
-        )
-        do = kl.load_row(do_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-        o_ptrs = o_ptr + (kl.multiple_of(t_h * o_stride_1, ROW_ALIGN) + e_start * o_stride_2) + e_lanes * o_stride_2
-        o = kl.load_row(o_ptrs, t_h_mask, e_tile, EVICT).to(tl.float32)
-        total_acc = tl.where(e_mask, total_acc + do * o, total_acc)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-
-    # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e])
-    delta = tl.where(t_h // (G * R) < cu_q, total, 0.0)
-    tl.store(delta_ptr + t_h * delta_stride_1, delta, t_h_mask, eviction_policy=EVICT_STORES)
-
-
 @triton.jit(do_not_specialize=["checkers", "checks_end", "points", "N", "L", "G", "R", "delta_stride_0"])
 def varlen_attention_backward_delta_tokens_row(
     do_ptr, o_ptr, cu_q_ptr, cu_k_ptr, delta_ptr,
@@ -210,8 +61,7 @@ def varlen_attention_backward_delta_tokens_row(
     h_tiles, E, B, checkers, checks_end, points, N, L, G, R,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
-    PEEL: tl.constexpr, E_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    E_SECTORS: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes delta."""
     checker = tl.program_id(0).to(INT)
@@ -252,27 +102,24 @@ def varlen_attention_backward_delta_tokens_row(
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    do_offset = t * do_stride_0 + h * do_stride_1
-    e_shift = do_offset % PEEL
-    e_mask, e_tile = kl.peel(mask, 0, e, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, (pid_t == 0) & (pid_h == 0))
         e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        do_ptrs = do_ptr + kl.multiple_of(do_offset, ALIGN) + e_sector * do_stride_2
+        do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e_sector * do_stride_2
         kl.prefetch(do_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        o_offset = t * o_stride_0 + h * o_stride_1
-        o_ptrs = o_ptr + kl.multiple_of(o_offset, ALIGN) + e_sector * o_stride_2
+        o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e_sector * o_stride_2
         kl.prefetch(o_ptrs, t_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
 
     # delta[t, h] = sum(e: do[t, h, e] * o[t, h, e])
-    do_ptrs = do_ptr + kl.multiple_of(do_offset, ROW_ALIGN) + e * do_stride_2
-    do = kl.load_row(do_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
-    o_offset = t * o_stride_0 + h * o_stride_1
-    o_ptrs = o_ptr + kl.multiple_of(o_offset, ROW_ALIGN) + e * o_stride_2
-    o = kl.load_row(o_ptrs, t_mask & h_mask & (t < cu_q), e_tile, EVICT).to(tl.float32)
+    do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
+    do_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    do = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
+    o_ptrs = o_ptr + kl.multiple_of(t * o_stride_0 + h * o_stride_1, ALIGN) + e * o_stride_2
+    o_mask = t_mask & h_mask & e_mask & (t < cu_q)
+    o = tl.load(o_ptrs, o_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(e_mask, do * o, 0.0), 2, keep_dims=True)
     delta_ptrs = delta_ptr + t * delta_stride_0 + h * delta_stride_1
     tl.store(delta_ptrs, tl.where(t < cu_q, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
@@ -542,4 +389,4 @@ def varlen_attention_backward_delta_looped(
         tl.store(delta_ptrs, tl.where(b < B, total, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention_backward_delta, DESCRIPTION, digest="e00adc53567d")
+KERNEL = runtime.Kernel(varlen_attention_backward_delta, DESCRIPTION, digest="ac6964a28a2c")

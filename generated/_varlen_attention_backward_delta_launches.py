@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_backward_delta",
-    digest="e00adc53567d",
+    digest="ac6964a28a2c",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,783 +38,9 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="tokens_row_flat",
-            digest="52804932a577",
-            applies=(
-                "(stride3.do == stride2.do * G * R or N == 1) and (stride3.o == stride2.o * G * R or N == 1)"
-                " and (stride2.delta == stride1.delta * G * R or N == 1)"
-            ),
-            preferred="next_power_of_2(E) <= 16384 and not divides(fit(64, max(16, 2 * G * R - 1)), G * R)",
-            knobs=(
-                runtime.Knob(
-                    "tile.t_h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N * G * R, min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) // next_power_of_2(E))",
-                    alternatives=(
-                        (
-                            "fit(N * G * R, min(min(gpu.tile, max(512, N * G * R * E // (2 * gpu.sms))) //"
-                            " next_power_of_2(E), gpu.tile // 2 // next_power_of_2(E)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                        (
-                            "fit(32, launch.elements // 2048) if launch.elements >= 8192"
-                            " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(N * G * R * 4) <= rate.l2_bytes else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(N * G * R, tile.t_h) * tile.t_h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
-                        " and cdiv(N * G * R, tile.t_h) * tile.t_h *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(N * G * R * 4))) / rate.memory, estimate.part21, estimate.part27,"
-                " (estimate.part28 * (estimate.part29 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part26 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
-                " + max(estimate.part28 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part30) + fitted.nest_not_overlapped *"
-                " (estimate.part21 + estimate.part27 + estimate.part30))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t_h * next_power_of_2(E)"),
-                ("estimate.part0", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1", "float(N * G * R * E * 2)"),
-                ("estimate.part2", "tiles(N * G * R, tile.t_h)"),
-                ("estimate.part3", "max(float(N) * float(G * R), 1.0)"),
-                ("estimate.part4", "max(N * G * R, 1)"),
-                (
-                    "estimate.part5",
-                    (
-                        "(estimate.part3 if abs(estimate.part3) >= 4.611686018427388e+18 else float(estimate.part4)) /"
-                        " float(cdiv(estimate.part4, tile.t_h))"
-                    ),
-                ),
-                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part5 * 2.0"),
-                ("estimate.part7", "gcd(16, stride1.do, N * G * R)"),
-                (
-                    "estimate.part8",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(1 if estimate.part8 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part7 < 16 else estimate.part7, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.t_h),"
-                        " min(min(estimate.part9 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, next_power_of_2(E)), min(estimate.part8, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part11",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part8 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    "max(min(estimate.part10, tile.t_h * next_power_of_2(E) // (config.warps * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                (
-                    "estimate.part14",
-                    (
-                        "cdiv(tile.t_h, min(tile.t_h, cdiv(config.warps * gpu.warp_size * estimate.part12,"
-                        " next_power_of_2(E))))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14",
-                ),
-                ("estimate.part16", "gcd(16, stride1.o, N * G * R)"),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part9 if estimate.part16 < 16 else estimate.part16, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.t_h),"
-                        " min(min(estimate.part9 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, next_power_of_2(E)), min(estimate.part8, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
-                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part15, estimate.part14))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part6 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.do == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
-                        " else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.o == 1 else 1.0),"
-                        " float(max(E, 1)) * (estimate.part5 if float(max(E, 1)) >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + 1.0 * estimate.part5 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride1.delta == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
-                ("estimate.part22", "fitted.nest_peeled * float(estimate.part15) if estimate.part8 > 1 else 0.0"),
-                ("estimate.part23", "gcd(16, N * G * R)"),
-                (
-                    "estimate.part24",
-                    (
-                        "min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.t_h)"
-                    ),
-                ),
-                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                (
-                    "estimate.part26",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 22 + 1 + estimate.part15 * 5) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part10)) + estimate.part22) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part15, estimate.part17)) + estimate.part22 +"
-                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(E) * tile.t_h, config.warps *"
-                        " gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(tile.t_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part25)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part25 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part26 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part6 + estimate.part6), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part30", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.t_h <= next_power_of_2(N * G * R)",
-                "min(64, next_power_of_2(N * G * R)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_attention_backward_delta_tokens_row_flat",
-                    programs="tiles(N * G * R, tile.t_h)",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "cu_q", "cu_k", "delta"),
-                    scalars=(),
-                    values=(
-                        "E",
-                        "B",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "L",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t_h",
-                        "G",
-                        "R",
-                        "next_power_of_2(E)",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride2.do, stride2.o) if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="tokens_flat",
-            digest="86b13eb867c5",
-            applies=(
-                "(stride3.do == stride2.do * G * R or N == 1) and (stride3.o == stride2.o * G * R or N == 1)"
-                " and (stride2.delta == stride1.delta * G * R or N == 1)"
-            ),
-            preferred="not divides(fit(64, max(16, 2 * G * R - 1)), G * R)",
-            knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.t_h",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(N * G * R, min(2 * gpu.tile // tile.e, N * G * R // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(N * G * R, min(2 * gpu.tile // tile.e, gpu.tile // 2 // tile.e, N * G * R //"
-                            " (2 * gpu.sms)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob(
-                    "stages",
-                    (1, 2, 3, 4),
-                    (
-                        "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 3 if launch.elements <= 4096 else 1"
-                    ),
-                ),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(N * G * R, tile.t_h) * tile.t_h * tile.e > 16384 * gpu.sms"
-                        " or cdiv(E + ((8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1) - 1), tile.e) > 2)"
-                        " and cdiv(N * G * R, tile.t_h) * tile.t_h * tile.e <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part0 + estimate.part1 +"
-                " (0.0 + float(N * G * R * 4))) / rate.memory, estimate.part22, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part28 + estimate.part31))"
-            ),
-            terms=(
-                ("launch.elements", "tile.t_h * tile.e"),
-                ("estimate.part0", "float(N * G * R * E * 2)"),
-                ("estimate.part1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part2", "tiles(N * G * R, tile.t_h)"),
-                (
-                    "estimate.part3",
-                    (
-                        "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                        " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                        " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                        " and stride2.o % 8 == stride2.do % 8 else 1"
-                    ),
-                ),
-                ("estimate.part4", "cdiv(E + (estimate.part3 - 1), tile.e)"),
-                ("estimate.part5", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part6", "max(float(N) * float(G * R), 1.0)"),
-                ("estimate.part7", "max(N * G * R, 1)"),
-                (
-                    "estimate.part8",
-                    (
-                        "(estimate.part6 if abs(estimate.part6) >= 4.611686018427388e+18 else float(estimate.part7)) /"
-                        " float(cdiv(estimate.part7, tile.t_h))"
-                    ),
-                ),
-                ("estimate.part9", "1.0 * estimate.part5 * estimate.part8 * 2.0"),
-                ("estimate.part10", "gcd(16, stride1.do, N * G * R)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(1 if estimate.part3 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                        " if gcd(16, E, stride2.do, stride2.o) < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.t_h),"
-                        " min(min(estimate.part11 if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 8)"
-                        " if stride1.do == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    "max(min(estimate.part12, tile.t_h * tile.e // (config.warps * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part14",
-                    "cdiv(tile.t_h, min(tile.t_h, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.e)))",
-                ),
-                ("estimate.part15", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part13))"),
-                ("estimate.part16", "float(cdiv(tile.e, estimate.part15) * estimate.part14)"),
-                ("estimate.part17", "gcd(16, stride1.o, N * G * R)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part11 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.t_h),"
-                        " min(min(estimate.part11 if gcd(16, stride2.o, E) < 16 else gcd(16, stride2.o, E), 16, 8)"
-                        " if stride1.o == 1 else 1, tile.e), min(estimate.part3, 8))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part14))) +"
-                        " (0.0 + (0.5 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part16 +"
-                        " estimate.part16 + fitted.nest_registers * estimate.part16)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "(0.0 + float(estimate.part4) * (0.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.do == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part8 if estimate.part5 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * 2.0)) * 1.0 / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.o == 1 else 1.0),"
-                        " estimate.part5 * (estimate.part8 if estimate.part5 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * 2.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part8 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part8 if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part4, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part22", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "fitted.nest_peeled * estimate.part16 if estimate.part3 > 1 else 0.0"),
-                ("estimate.part24", "config.stages if estimate.part13 > 1 else 1"),
-                ("estimate.part25", "gcd(16, N * G * R)"),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4) if stride1.delta == 1"
-                        " else 1, tile.t_h)"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part4) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part15) * estimate.part14 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part12)) + estimate.part23) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part15) * estimate.part14,"
-                        " estimate.part18)) + estimate.part23 +"
-                        " (0.0 if min(estimate.part18, cdiv(tile.e * tile.t_h, config.warps * gpu.warp_size)) =="
-                        " estimate.part13 else fitted.nest_conversion + fitted.nest_converted * estimate.part16)) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part24 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part14 * 22 + 1) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.t_h, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14))) / 1.0) +"
-                        " (0.0 + float(estimate.part14) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part13)))) +"
-                        " (fitted.nest_across_warps if estimate.part15 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part13)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part28",
-                    (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    (
-                        "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part24 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part30",
-                    (
-                        "0.0 + float(estimate.part4) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24 - 1)))) + 1.0 *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                ("estimate.part31", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("invariance.batch", "N + L + B"),
-                ("invariance.is_requested", "False"),
-                ("invariance.columns", "G + R + D"),
-            ),
-            legal=(
-                "max(launch.elements, 1) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.t_h <= next_power_of_2(N * G * R)",
-                "min(64, next_power_of_2(E) * next_power_of_2(N * G * R)) <= launch.elements",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    "varlen_attention_backward_delta_tokens_flat",
-                    programs="tiles(N * G * R, tile.t_h)",
-                    checkers=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                        " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("do", "o", "cu_q", "cu_k", "delta"),
-                    scalars=(),
-                    values=(
-                        "B",
-                        "E",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " tiles(B + 1, 2 * config.warps * gpu.warp_size)"
-                        ),
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
-                        "N",
-                        "L",
-                        "dtype(call.int)",
-                        "config.overlap",
-                        "2 * config.warps * gpu.warp_size",
-                        "tile.t_h",
-                        "G",
-                        "R",
-                        (
-                            "1 if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "cdiv(tile.e, 16)",
-                        "tile.e",
-                        (
-                            "8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1"
-                        ),
-                        "config.stages",
-                        "divides(tile.e, E)",
-                        (
-                            "(8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride2.do) < 8 and tile.e >= 512 and E > 0"
-                            " and invariance.is_requested == 0 and stride1.do == 1 and aligned.do > 0"
-                            " and stride2.do >= 0 and stride1.o == 1 and aligned.o > 0 and stride2.o >= 0"
-                            " and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0 if stride1.do == 1"
-                            " and stride1.o == 1 and E > 0 and E % 2 == 1 else gcd(16, E, stride2.do, stride2.o)"
-                            " if gcd(16, E, stride2.do, stride2.o) < 16 else 1"
-                        ),
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
             name="tokens_row",
-            digest="b224c7824e1e",
-            preferred=(
-                "next_power_of_2(E) <= 16384 and not"
-                " ((stride3.do == stride2.do * G * R or N == 1) and (stride3.o == stride2.o * G * R or N == 1)"
-                " and (stride2.delta == stride1.delta * G * R or N == 1)"
-                " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R))"
-            ),
+            digest="b5f3b84993d6",
+            preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
                     "tile.h",
@@ -861,53 +87,28 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
-                " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part22, estimate.part28,"
-                " (estimate.part29 * (estimate.part30 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part27 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part21)"
-                " + max(estimate.part29 * estimate.part30 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part31) + fitted.nest_not_overlapped *"
-                " (estimate.part22 + estimate.part28 + estimate.part31))"
+                " (0.0 + float(min(G * R * N, N * G * R) * 4))) / rate.memory, estimate.part21, estimate.part26,"
+                " (estimate.part27 * (estimate.part28 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part25 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part20)"
+                " + max(estimate.part27 * estimate.part28 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part29) + fitted.nest_not_overlapped *"
+                " (estimate.part21 + estimate.part26 + estimate.part29))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
@@ -917,103 +118,91 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h))"),
                 ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 ("estimate.part5", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * 2.0"),
+                ("estimate.part6", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
                 (
-                    "estimate.part6",
+                    "estimate.part7",
                     (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part6"
+                        " if estimate.part6 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part7", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
+                ("estimate.part8", "gcd(16, stride3.do, stride1.do, G * R)"),
                 (
-                    "estimate.part8",
+                    "estimate.part9",
                     (
-                        "max(1 if estimate.part6 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part7 if estimate.part7 < 16 else 1, 1)"
+                        "max(min(min(estimate.part7 if gcd(16, stride2.do, stride1.do, N) < 16"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
+                        " min(min(estimate.part7 if estimate.part8 < 16 else estimate.part8, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part7 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part9", "gcd(16, stride3.do, stride1.do, G * R)"),
                 (
                     "estimate.part10",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)), min(estimate.part6, 8))"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part6 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(estimate.part10, tile.t * tile.h * next_power_of_2(E) //"
+                        "max(min(estimate.part9, tile.t * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part11, tile.h *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h *"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13 *"
+                        " estimate.part14"
                     ),
                 ),
+                ("estimate.part16", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part16",
+                    "estimate.part17",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14 *"
-                        " estimate.part15"
+                        "max(min(min(estimate.part7 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, tile.t),"
+                        " min(min(estimate.part7 if estimate.part16 < 16 else estimate.part16, 16, 8)"
+                        " if stride2.o == 1 else 1, tile.h),"
+                        " min(min(estimate.part7 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part17", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
                     "estimate.part18",
                     (
-                        "max(min(min(estimate.part8 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 8)"
-                        " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part8 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)),"
-                        " min(estimate.part6, 8))"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (0.5 if estimate.part9 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
+                        " (0.5 if estimate.part17 > 1 else fitted.nest_scalar_registers) * float(estimate.part15) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part15, estimate.part13 *"
+                        " estimate.part14))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part19",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part16, estimate.part14 *"
-                        " estimate.part15))) + 1.0"
-                    ),
+                    "min(min(estimate.part18, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
                     "estimate.part20",
-                    "min(min(estimate.part19, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part21",
                     (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -1030,61 +219,60 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.delta == 1 else 1.0),"
                         " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part19 - estimate.part20) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part18 - estimate.part19) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part22", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part21 / rate.clock"),
-                ("estimate.part23", "fitted.nest_peeled * float(estimate.part16) if estimate.part6 > 1 else 0.0"),
-                ("estimate.part24", "gcd(16, stride2.delta, G * R)"),
+                ("estimate.part21", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part20 / rate.clock"),
+                ("estimate.part22", "gcd(16, stride2.delta, G * R)"),
                 (
-                    "estimate.part25",
+                    "estimate.part23",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part26", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part24", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part11))"),
                 (
-                    "estimate.part27",
+                    "estimate.part25",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part15 + 1 + estimate.part14 * estimate.part15 +"
-                        " estimate.part16 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part10)) + estimate.part23) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) + estimate.part23 +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part12"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
+                        " (fitted.nest_issue * float(estimate.part14 + 1 + estimate.part13 * estimate.part14 +"
+                        " estimate.part15 * 5) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part15, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15, estimate.part17)) +"
+                        " (0.0 if min(estimate.part17, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part11"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part15))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13 * estimate.part14, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, cdiv(tile.h * tile.t, config.warps * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14 * estimate.part15))) / 1.0) +"
-                        " (0.0 + float(estimate.part14 * estimate.part15) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part26)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part26 else 0.0)) * 1.0) + 0.0))"
+                        " float(estimate.part13 * estimate.part14))) / 1.0) +"
+                        " (0.0 + float(estimate.part13 * estimate.part14) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part24)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part24 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part28",
+                    "estimate.part26",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part27",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part20, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part19, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part5 + estimate.part5), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part30", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part31", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part28", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part29", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1100,7 +288,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_access", "7.56"),
@@ -1159,113 +346,31 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "next_power_of_2(E)",
                         (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -1279,11 +384,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="tokens",
             digest="f8c9130c0445",
-            preferred=(
-                "not ((stride3.do == stride2.do * G * R or N == 1) and (stride3.o == stride2.o * G * R or N == 1)"
-                " and (stride2.delta == stride1.delta * G * R or N == 1)"
-                " and not divides(fit(64, max(16, 2 * G * R - 1)), G * R))"
-            ),
+            preferred="True",
             knobs=(
                 runtime.Knob(
                     "tile.e",

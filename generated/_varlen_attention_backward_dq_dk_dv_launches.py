@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_backward_dq_dk_dv",
-    digest="7a06b08fff6b",
+    digest="5fbfe5f47317",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5642,7 +5642,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="47c9c6956a54",
+            digest="c267903e0484",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -5732,7 +5732,7 @@ DESCRIPTION = runtime.Description(
             knobs=(
                 runtime.Knob(
                     "variant_1",
-                    ("tokens_flat", "looped_flat", "tokens", "looped"),
+                    ("tokens_flat", "tokens", "looped"),
                     (
                         "'tokens_flat' if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
@@ -5747,9 +5747,7 @@ DESCRIPTION = runtime.Description(
                         " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                         " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                         " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                        " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'looped_flat'"
-                        " if (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                        " and (not want_dq or stride2.dq == stride1.dq * D or G * R == 1) else 'tokens'"
+                        " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
                     ),
                     alternatives=(
                         (
@@ -5771,9 +5769,7 @@ DESCRIPTION = runtime.Description(
                             " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'looped_flat'"
-                            " if (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * D or G * R == 1) else 'tokens'"
+                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
                         ),
                         (
                             "'tokens' if not ((stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
@@ -5794,9 +5790,7 @@ DESCRIPTION = runtime.Description(
                             " if (stride3.dq_sum == stride1.dq_sum * G * R * D or N == 1)"
                             " and (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
                             " and (not want_dq or (stride3.dq == stride1.dq * G * R * D or N == 1)"
-                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'looped_flat'"
-                            " if (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                            " and (not want_dq or stride2.dq == stride1.dq * D or G * R == 1) else 'tokens'"
+                            " and (stride2.dq == stride1.dq * D or G * R == 1)) else 'tokens'"
                         ),
                     ),
                     group="_1",
@@ -5815,52 +5809,23 @@ DESCRIPTION = runtime.Description(
                     ("default", "stream", "bypass"),
                     (
                         "('stream' if 0.0 + float(N * G * R * D * 2) <= rate.l2_bytes else 'default')"
-                        " if config.variant_1 == 'tokens_flat' else 'default'"
-                        " if config.variant_1 == 'looped_flat'"
+                        " if config.variant_1 == 'tokens_flat'"
                         " else ('stream' if 0.0 + float(min(G * R * D * N, N * G * R * D) * 2) <= rate.l2_bytes"
                         " else 'default') if config.variant_1 == 'tokens' else 'default'"
                     ),
                     group="_1",
                 ),
                 runtime.Knob(
-                    "tile.h_d_1",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_1 == 'tokens_flat' else fit(G * R * D, 2 * gpu.tile)"
-                        " if config.variant_1 == 'looped_flat' else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(G * R * D, min(2 * gpu.tile, 64) if stride1.dq_sum > 1"
-                            " or 5 * G * R * D < 4 * fit(G * R * D, 2 * gpu.tile) *"
-                            " cdiv(G * R * D, fit(G * R * D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_1 == 'looped_flat' else 1"
-                        ),
-                        (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(G * R * D, min(2 * gpu.tile, 64"
-                            " if 8 * G * R * D >= 448 * cdiv(G * R * D, 64) else 32"
-                            " if 8 * G * R * D >= 224 * cdiv(G * R * D, 32) else 16)"
-                            " if 5 * G * R * D < 4 * fit(G * R * D, 2 * gpu.tile) *"
-                            " cdiv(G * R * D, fit(G * R * D, 2 * gpu.tile)) else 2 * gpu.tile)"
-                            " if config.variant_1 == 'looped_flat' else 1"
-                        ),
-                    ),
-                    group="_1",
-                ),
-                runtime.Knob("stages_1", (1, 2, 3, 4), "1", group="_1"),
-                runtime.Knob(
                     "tile.d_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'looped_flat'"
+                        "1 if config.variant_1 == 'tokens_flat'"
                         " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))))"
                         " if config.variant_1 == 'tokens' else fit(D, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'looped_flat'"
+                            "1 if config.variant_1 == 'tokens_flat'"
                             " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64)"
                             " if stride1.dq_sum > 1 or 5 * D < 4 *"
                             " fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))) *"
@@ -5871,7 +5836,7 @@ DESCRIPTION = runtime.Description(
                             " or 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'looped_flat'"
+                            "1 if config.variant_1 == 'tokens_flat'"
                             " else fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)), 64"
                             " if 8 * D >= 448 * cdiv(D, 64) else 32 if 8 * D >= 224 * cdiv(D, 32) else 16)"
                             " if 5 * D < 4 * fit(D, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms)))) *"
@@ -5885,11 +5850,12 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
+                runtime.Knob("stages_1", (1, 2, 3, 4), "1", group="_1"),
                 runtime.Knob(
                     "tile.h_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'looped_flat'"
+                        "1 if config.variant_1 == 'tokens_flat'"
                         " else fit(G * R, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) // tile.d_1)"
                         " if config.variant_1 == 'tokens' else fit(G * R, 2 * gpu.tile // tile.d_1)"
                     ),
@@ -5900,8 +5866,6 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "1 if config.variant_1 == 'tokens_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.h_d_1)"
-                        " if config.variant_1 == 'looped_flat'"
                         " else fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
                         " (tile.h_1 * tile.d_1)) if config.variant_1 == 'tokens'"
                         " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_1 * tile.d_1))"
@@ -5912,18 +5876,13 @@ DESCRIPTION = runtime.Description(
                     "split.t_1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_1 == 'tokens_flat'"
-                        " else fit(cdiv(N, tile.t_1), 4 * gpu.sms // max((B + 1) * cdiv(G * R * D, tile.h_d_1), 1))"
-                        " if config.variant_1 == 'looped_flat' else 1 if config.variant_1 == 'tokens'"
+                        "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
                         " else fit(cdiv(N, tile.t_1), 4 * gpu.sms //"
                         " max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_1 == 'tokens_flat'"
-                            " else fit(cdiv(N, tile.t_1), 4 *"
-                            " (4 * gpu.sms // max((B + 1) * cdiv(G * R * D, tile.h_d_1), 1)))"
-                            " if config.variant_1 == 'looped_flat' else 1 if config.variant_1 == 'tokens'"
+                            "1 if config.variant_1 == 'tokens_flat' else 1 if config.variant_1 == 'tokens'"
                             " else fit(cdiv(N, tile.t_1), 4 *"
                             " (4 * gpu.sms // max(cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * (B + 1), 1)))"
                         ),
@@ -5936,10 +5895,6 @@ DESCRIPTION = runtime.Description(
                     (
                         "fit(16, max(launch.elements_tokens_flat_1 // 512,"
                         " min(launch.elements_tokens_flat_1 // 128, 4))) if config.variant_1 == 'tokens_flat'"
-                        " else (fit(32, launch.elements_looped_flat_1 // 1024)"
-                        " if gpu.tile < launch.elements_looped_flat_1"
-                        " else fit(16, max(launch.elements_looped_flat_1 // 512,"
-                        " min(launch.elements_looped_flat_1 // 128, 4)))) if config.variant_1 == 'looped_flat'"
                         " else fit(16, max(launch.elements_tokens_1 // 512, min(launch.elements_tokens_1 // 128, 4)))"
                         " if config.variant_1 == 'tokens' else fit(32, launch.elements_looped_1 // 1024)"
                         " if gpu.tile < launch.elements_looped_1"
@@ -5949,8 +5904,6 @@ DESCRIPTION = runtime.Description(
                         (
                             "fit(16, max(launch.elements_tokens_flat_1 // 512,"
                             " min(launch.elements_tokens_flat_1 // 128, 4))) if config.variant_1 == 'tokens_flat'"
-                            " else fit(32, launch.elements_looped_flat_1 // 1024)"
-                            " if config.variant_1 == 'looped_flat'"
                             " else fit(16, max(launch.elements_tokens_1 // 512,"
                             " min(launch.elements_tokens_1 // 128, 4))) if config.variant_1 == 'tokens'"
                             " else fit(32, launch.elements_looped_1 // 1024)"
@@ -5965,10 +5918,6 @@ DESCRIPTION = runtime.Description(
                         "(('late' if cdiv(N * G * R * D, tile.t_h_d_1) * tile.t_h_d_1 > 16384 * gpu.sms"
                         " and cdiv(N * G * R * D, tile.t_h_d_1) * tile.t_h_d_1 <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_1 == 'tokens_flat'"
-                        " else (('late' if ((B + 1) * cdiv(G * R * D, tile.h_d_1) * split.t_1 * tile.t_1 * tile.h_d_1"
-                        " > 16384 * gpu.sms or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_1), split.t_1) > 2)"
-                        " and (B + 1) * cdiv(G * R * D, tile.h_d_1) * split.t_1 * tile.t_1 * tile.h_d_1 <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_1 == 'looped_flat'"
                         " else (('late' if cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.t_1 *"
                         " tile.h_1 * tile.d_1 > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_1) * cdiv(G * R, tile.h_1) * cdiv(D, tile.d_1) * tile.t_1 * tile.h_1 *"
@@ -6096,20 +6045,6 @@ DESCRIPTION = runtime.Description(
                 " fitted.nest_queueing) / rate.clock, estimate.part20_tokens_flat_1) + fitted.nest_not_overlapped *"
                 " (estimate.part13_tokens_flat_1 + estimate.part17_tokens_flat_1 + estimate.part20_tokens_flat_1)"
                 " if want_dq else 0.0) if config.variant_1 == 'tokens_flat'"
-                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part0_looped_flat_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
-                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
-                " max(float(estimate.part0_looped_flat_1 * 4), 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part0_looped_flat_1 * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part17_looped_flat_1, estimate.part23_looped_flat_1,"
-                " (estimate.part24_looped_flat_1 * (estimate.part25_looped_flat_1 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part22_looped_flat_1 *"
-                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part16_looped_flat_1) +"
-                " max(estimate.part24_looped_flat_1 * estimate.part25_looped_flat_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part26_looped_flat_1) + fitted.nest_not_overlapped *"
-                " (estimate.part17_looped_flat_1 + estimate.part23_looped_flat_1 + estimate.part26_looped_flat_1)"
-                " if want_dq else 0.0) if config.variant_1 == 'looped_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_1 + float(estimate.part1_tokens_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -6356,164 +6291,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("launch.elements_looped_flat_1", "tile.t_1 * tile.h_d_1"),
-                ("estimate.part0_looped_flat_1", "min(N * G * R * D, N * G * R * D)"),
-                (
-                    "estimate.part1_looped_flat_1",
-                    "tiles(B + 1, 1) * tiles(G * R * D, tile.h_d_1) * tiles(split.t_1, 1)",
-                ),
-                ("estimate.part2_looped_flat_1", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_1), split.t_1)"),
-                ("estimate.part3_looped_flat_1", "max(float(G * R) * float(D), 1.0)"),
-                ("estimate.part4_looped_flat_1", "max(G * R * D, 1)"),
-                (
-                    "estimate.part5_looped_flat_1",
-                    (
-                        "(estimate.part3_looped_flat_1 if abs(estimate.part3_looped_flat_1) >= 4.611686018427388e+18"
-                        " else float(estimate.part4_looped_flat_1)) /"
-                        " float(cdiv(estimate.part4_looped_flat_1, tile.h_d_1))"
-                    ),
-                ),
-                ("estimate.part6_looped_flat_1", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part7_looped_flat_1",
-                    "float(estimate.part6_looped_flat_1) / float(cdiv(estimate.part6_looped_flat_1, tile.t_1))",
-                ),
-                (
-                    "estimate.part8_looped_flat_1",
-                    "1.0 * estimate.part5_looped_flat_1 * estimate.part7_looped_flat_1 * 4.0",
-                ),
-                (
-                    "estimate.part9_looped_flat_1",
-                    (
-                        "max(0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and G * R * D > 0"
-                        " and G * R * D % 2 == 1 else gcd(16, G * R * D, stride3.dq_sum, stride3.dq if want_dq"
-                        " else 0), 1)"
-                    ),
-                ),
-                ("estimate.part10_looped_flat_1", "gcd(16, stride3.dq_sum, G * R * D)"),
-                (
-                    "estimate.part11_looped_flat_1",
-                    (
-                        "max(min(min(estimate.part9_looped_flat_1 if gcd(16, stride1.dq_sum) < 16"
-                        " else gcd(16, stride1.dq_sum), 16, 4) if stride3.dq_sum == 1 else 1, tile.t_1),"
-                        " min(min(estimate.part9_looped_flat_1 if estimate.part10_looped_flat_1 < 16"
-                        " else estimate.part10_looped_flat_1, 16, 4) if stride1.dq_sum == 1 else 1, tile.h_d_1))"
-                    ),
-                ),
-                (
-                    "estimate.part12_looped_flat_1",
-                    (
-                        "max(min(estimate.part11_looped_flat_1, tile.t_1 * tile.h_d_1 //"
-                        " (config.warps_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part13_looped_flat_1",
-                    (
-                        "cdiv(tile.h_d_1, min(config.warps_1 * gpu.warp_size,"
-                        " cdiv(tile.h_d_1, estimate.part12_looped_flat_1))) *"
-                        " cdiv(tile.t_1, min(tile.t_1, cdiv(config.warps_1 * gpu.warp_size *"
-                        " estimate.part12_looped_flat_1, tile.h_d_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part14_looped_flat_1",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part11_looped_flat_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_looped_flat_1) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_looped_flat_1))"
-                    ),
-                ),
-                (
-                    "estimate.part15_looped_flat_1",
-                    (
-                        "min(min(estimate.part14_looped_flat_1, 255.0), rate.registers /"
-                        " float(config.warps_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part16_looped_flat_1",
-                    (
-                        "(0.0 + float(estimate.part2_looped_flat_1) *"
-                        " (0.0 + estimate.part8_looped_flat_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part7_looped_flat_1"
-                        " if stride3.dq_sum == 1 else 1.0), estimate.part5_looped_flat_1 if stride1.dq_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5_looped_flat_1 * estimate.part7_looped_flat_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part7_looped_flat_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part5_looped_flat_1 if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part14_looped_flat_1 - estimate.part15_looped_flat_1) *"
-                        " float(config.warps_1 * gpu.warp_size) * float(max(estimate.part2_looped_flat_1, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part17_looped_flat_1",
-                    "float(cdiv(estimate.part1_looped_flat_1, gpu.sms)) * estimate.part16_looped_flat_1 / rate.clock",
-                ),
-                ("estimate.part18_looped_flat_1", "gcd(16, stride1.dq if want_dq else 0)"),
-                ("estimate.part19_looped_flat_1", "gcd(16, stride3.dq if want_dq else 0, G * R * D)"),
-                (
-                    "estimate.part20_looped_flat_1",
-                    (
-                        "max(min(min(estimate.part9_looped_flat_1 if estimate.part18_looped_flat_1 < 16"
-                        " else estimate.part18_looped_flat_1, 16, 8) if stride3.dq == 1 else 1, tile.t_1),"
-                        " min(min(estimate.part9_looped_flat_1 if estimate.part19_looped_flat_1 < 16"
-                        " else estimate.part19_looped_flat_1, 16, 8) if stride1.dq == 1 else 1, tile.h_d_1))"
-                    ),
-                ),
-                ("estimate.part21_looped_flat_1", "config.stages_1 if estimate.part12_looped_flat_1 > 1 else 1"),
-                (
-                    "estimate.part22_looped_flat_1",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part2_looped_flat_1) *"
-                        " (fitted.nest_issue * float(estimate.part13_looped_flat_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_looped_flat_1,"
-                        " estimate.part11_looped_flat_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_looped_flat_1,"
-                        " estimate.part20_looped_flat_1)) +"
-                        " (0.0 if min(estimate.part20_looped_flat_1,"
-                        " cdiv(tile.h_d_1 * tile.t_1, config.warps_1 * gpu.warp_size)) =="
-                        " estimate.part12_looped_flat_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part13_looped_flat_1))) / 1.0 if want_dq else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0"
-                        " if estimate.part21_looped_flat_1 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part23_looped_flat_1",
-                    (
-                        "float(cdiv(estimate.part1_looped_flat_1, gpu.sms) * config.warps_1 * gpu.warp_size) *"
-                        " estimate.part22_looped_flat_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part24_looped_flat_1",
-                    (
-                        "max(float(cdiv(estimate.part1_looped_flat_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part15_looped_flat_1, rate.threads) /"
-                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part21_looped_flat_1 - 1) * (0.0 + estimate.part8_looped_flat_1),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
-                (
-                    "estimate.part25_looped_flat_1",
-                    (
-                        "0.0 + float(estimate.part2_looped_flat_1) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part21_looped_flat_1 - 1)))) +"
-                        " 1.0 * (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
-                    ),
-                ),
-                (
-                    "estimate.part26_looped_flat_1",
-                    "float(estimate.part1_looped_flat_1) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_tokens_1", "tile.t_1 * tile.h_1 * tile.d_1"),
                 ("estimate.part0_tokens_1", "float(min(1, B + 1) * 4)"),
                 ("estimate.part1_tokens_1", "min(G * R * D * N, N * G * R * D)"),
@@ -6848,6 +6625,8 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part27_looped_1", "float(estimate.part1_looped_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("stride4.partial_sum", "G * L * D if split.t_r > 1 else 0"),
                 ("stride3.partial_sum", "L * D if G > 1 else 0"),
                 ("stride2.partial_sum", "D if L > 1 else 0"),
@@ -7547,13 +7326,6 @@ DESCRIPTION = runtime.Description(
                 "config.variant_1 != 'tokens_flat' or max(launch.elements_tokens_flat_1, 1) <= 65536",
                 "config.variant_1 != 'tokens_flat' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'tokens_flat' or gpu.pdl or config.overlap_1 == 'none'",
-                (
-                    "config.variant_1 != 'looped_flat' or (stride2.dq_sum == stride1.dq_sum * D or G * R == 1)"
-                    " and (not want_dq or stride2.dq == stride1.dq * D or G * R == 1)"
-                ),
-                "config.variant_1 != 'looped_flat' or max(launch.elements_looped_flat_1, 1) <= 65536",
-                "config.variant_1 != 'looped_flat' or config.warps_1 * gpu.warp_size <= 1024",
-                "config.variant_1 != 'looped_flat' or gpu.pdl or config.overlap_1 == 'none'",
                 "config.variant_1 != 'tokens' or max(launch.elements_tokens_1, 1) <= 65536",
                 "config.variant_1 != 'tokens' or config.warps_1 * gpu.warp_size <= 1024",
                 "config.variant_1 != 'tokens' or gpu.pdl or config.overlap_1 == 'none'",
@@ -7588,30 +7360,11 @@ DESCRIPTION = runtime.Description(
                     "config.variant_1 != 'tokens_flat'"
                     " or launch.elements_tokens_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
                 ),
-                "config.variant_1 != 'tokens_flat' or tile.h_d_1 == 1",
-                "config.variant_1 != 'tokens_flat' or config.stages_1 == 1",
                 "config.variant_1 != 'tokens_flat' or tile.d_1 == 1",
+                "config.variant_1 != 'tokens_flat' or config.stages_1 == 1",
                 "config.variant_1 != 'tokens_flat' or tile.h_1 == 1",
                 "config.variant_1 != 'tokens_flat' or tile.t_1 == 1",
                 "config.variant_1 != 'tokens_flat' or split.t_1 == 1",
-                "config.variant_1 != 'looped_flat' or tile.h_d_1 <= next_power_of_2(G * R * D)",
-                "config.variant_1 != 'looped_flat' or tile.t_1 <= next_power_of_2(N)",
-                (
-                    "config.variant_1 != 'looped_flat'"
-                    " or min(64, next_power_of_2(G * R * D) * next_power_of_2(N)) <= launch.elements_looped_flat_1"
-                ),
-                "config.variant_1 != 'looped_flat' or split.t_1 <= next_power_of_2(cdiv(N, tile.t_1))",
-                (
-                    "config.variant_1 != 'looped_flat' or config.warps_1 == 1"
-                    " or 2 * config.warps_1 * gpu.warp_size <= launch.elements_looped_flat_1"
-                ),
-                (
-                    "config.variant_1 != 'looped_flat'"
-                    " or launch.elements_looped_flat_1 <= 128 * config.warps_1 * gpu.warp_size"
-                ),
-                "config.variant_1 != 'looped_flat' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'looped_flat' or tile.d_1 == 1",
-                "config.variant_1 != 'looped_flat' or tile.h_1 == 1",
                 "config.variant_1 != 'tokens' or tile.d_1 <= next_power_of_2(D)",
                 "config.variant_1 != 'tokens' or tile.h_1 <= next_power_of_2(G * R)",
                 "config.variant_1 != 'tokens' or tile.t_1 <= next_power_of_2(N)",
@@ -7625,7 +7378,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'tokens' or launch.elements_tokens_1 <= 128 * config.warps_1 * gpu.warp_size",
                 "config.variant_1 != 'tokens' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'tokens' or tile.h_d_1 == 1",
                 "config.variant_1 != 'tokens' or config.stages_1 == 1",
                 "config.variant_1 != 'tokens' or split.t_1 == 1",
                 "config.variant_1 != 'looped' or tile.d_1 <= next_power_of_2(D)",
@@ -7642,7 +7394,6 @@ DESCRIPTION = runtime.Description(
                 ),
                 "config.variant_1 != 'looped' or launch.elements_looped_1 <= 128 * config.warps_1 * gpu.warp_size",
                 "config.variant_1 != 'looped' or tile.t_h_d_1 == 1",
-                "config.variant_1 != 'looped' or tile.h_d_1 == 1",
             ),
             scratch=(
                 runtime.Tensor(
@@ -8123,45 +7874,6 @@ DESCRIPTION = runtime.Description(
                             " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1"
                         ),
                         "want_dq",
-                        "dtype(T)",
-                        "'evict_first' if config.cache_1 == 'bypass' else ''",
-                    ),
-                ),
-                runtime.Launch(
-                    "varlen_attention_backward_dq_dk_dv_dq_looped_flat",
-                    programs=(
-                        "tiles(B + 1, 1) * tiles(G * R * D, tile.h_d_1) * tiles(split.t_1, 1)"
-                        " if config.variant_1 == 'looped_flat' and want_dq else 0"
-                    ),
-                    warps="config.warps_1",
-                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("cu_q", "dq", "dq_sum"),
-                    scalars=("scale",),
-                    values=(
-                        "tiles(split.t_1, 1)",
-                        "tiles(G * R * D, tile.h_d_1)",
-                        "G",
-                        "R",
-                        "D",
-                        "B",
-                        "N",
-                        "split.t_1",
-                        "dtype(call.int)",
-                        "tile.h_d_1",
-                        (
-                            "0 if stride1.dq_sum == 1 and (not want_dq or stride1.dq == 1) and G * R * D > 0"
-                            " and G * R * D % 2 == 1 else gcd(16, G * R * D, stride3.dq_sum, stride3.dq"
-                            " if want_dq else 0)"
-                        ),
-                        "divides(tile.h_d_1, G * R * D)",
-                        "config.overlap_1",
-                        "tile.t_1",
-                        "config.stages_1",
-                        "want_dq",
-                        (
-                            "0 if (not want_dq or stride1.dq == 1) and G * R * D > 0 and G * R * D % 2 == 1"
-                            " else gcd(16, G * R * D, stride3.dq if want_dq else 0)"
-                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache_1 == 'bypass' else ''",
                     ),

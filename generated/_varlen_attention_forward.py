@@ -1465,6 +1465,7 @@ def varlen_attention_forward_hopper_consumer(
             row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
@@ -1513,7 +1514,7 @@ def varlen_attention_forward_hopper_consumer(
                     p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
                     step_sum = hopper.partial_sum(p_2)
                     p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1531,7 +1532,7 @@ def varlen_attention_forward_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -1836,4 +1837,4 @@ def varlen_attention_forward_looped(
         tl.store(saved_lse_ptrs, saved_lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="bc74dcd19b0d")
+KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="570f6ace25a2")

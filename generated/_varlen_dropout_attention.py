@@ -1519,6 +1519,7 @@ def varlen_dropout_attention_hopper_consumer(
             row_lo = tl.minimum(row_lo_from_cu_q_next if HAS_WINDOW else cu_k, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
+            HEADROOM: tl.constexpr = hopper.headroom(T)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
@@ -1572,7 +1573,7 @@ def varlen_dropout_attention_hopper_consumer(
                     kept = hopper.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
                     p_kept_2 = tl.where(kept, p_3, 0.0)
                     p_operand = hopper.as_operand(p_kept_2, T, ACC_LAYOUT)
-                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    excess = hopper.excess_of_weights(step_sum, row_max, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     if has_excess:
                         score_partial_max = hopper.partial_max(score)
@@ -1591,7 +1592,7 @@ def varlen_dropout_attention_hopper_consumer(
                 else:
                     score_partial_max = hopper.partial_max(score)
                     top = kl.maximum(top, score_partial_max)
-                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    excess = hopper.excess_of_scores(top, row_max, rate, HEADROOM)
                     has_excess = hopper.any_excess(excess)
                     rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
                     if has_excess:
@@ -1905,4 +1906,4 @@ def varlen_dropout_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="683f7ec06a7f")
+KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="ac91ef23954d")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_delta",
-    digest="efe328912403",
+    digest="e3f04d067b40",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tokens_row",
-            digest="7c63417cd8eb",
+            digest="1c5b0068853f",
             preferred="next_power_of_2(E) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -91,40 +91,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "('late' if cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t) * cdiv(G * R, tile.h) * tile.t * tile.h *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                        " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                        " else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
@@ -132,13 +107,13 @@ DESCRIPTION = runtime.Description(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 + estimate.part1 + estimate.part1 +"
                 " (float(G * R * N * 4) if given.dlse else 0.0) + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
-                " rate.memory, estimate.part26, estimate.part34,"
-                " (estimate.part35 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part33 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25)"
-                " + max(estimate.part35 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part37) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part34 + estimate.part37))"
+                " rate.memory, estimate.part25, estimate.part32,"
+                " (estimate.part33 * (estimate.part34 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31 * max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part24)"
+                " + max(estimate.part33 * estimate.part34 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part35) + fitted.nest_not_overlapped *"
+                " (estimate.part25 + estimate.part32 + estimate.part35))"
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * next_power_of_2(E)"),
@@ -149,115 +124,103 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t))"),
                 ("estimate.part5", "1.0 * float(max(E, 1)) * estimate.part3 * estimate.part4 * 2.0"),
                 ("estimate.part6", "1.0 * estimate.part3 * estimate.part4 * 4.0"),
+                ("estimate.part7", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
                 (
-                    "estimate.part7",
+                    "estimate.part8",
                     (
-                        "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                        " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                        " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                        " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                        " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                        " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                        "max(0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1 else estimate.part7"
+                        " if estimate.part7 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part8", "gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"),
+                ("estimate.part9", "gcd(16, stride3.do, stride1.do, G * R)"),
                 (
-                    "estimate.part9",
+                    "estimate.part10",
                     (
-                        "max(1 if estimate.part7 > 1 else 0 if stride1.do == 1 and stride1.o == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part8 if estimate.part8 < 16 else 1, 1)"
+                        "max(min(min(estimate.part8 if gcd(16, stride2.do, stride1.do, N) < 16"
+                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
+                        " min(min(estimate.part8 if estimate.part9 < 16 else estimate.part9, 16, 8)"
+                        " if stride2.do == 1 else 1, tile.h),"
+                        " min(min(estimate.part8 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part10", "gcd(16, stride3.do, stride1.do, G * R)"),
                 (
                     "estimate.part11",
                     (
-                        "max(min(min(estimate.part9 if gcd(16, stride2.do, stride1.do, N) < 16"
-                        " else gcd(16, stride2.do, stride1.do, N), 16, 8) if stride3.do == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if estimate.part10 < 16 else estimate.part10, 16, 8)"
-                        " if stride2.do == 1 else 1, tile.h),"
-                        " min(min(estimate.part9 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 8) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)), min(estimate.part7, 8))"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
                     "estimate.part12",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 and estimate.part7 - 1 == 0 else next_power_of_2(E)"
-                    ),
-                ),
-                (
-                    "estimate.part13",
-                    (
-                        "max(min(estimate.part11, tile.t * tile.h * next_power_of_2(E) //"
+                        "max(min(estimate.part10, tile.t * tile.h * next_power_of_2(E) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part13))"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                (
+                    "estimate.part14",
+                    (
+                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part12,"
+                        " next_power_of_2(E))))"
+                    ),
+                ),
                 (
                     "estimate.part15",
                     (
-                        "cdiv(tile.h, min(tile.h, cdiv(config.warps * gpu.warp_size * estimate.part13,"
+                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part12, tile.h *"
                         " next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "cdiv(tile.t, min(tile.t, cdiv(config.warps * gpu.warp_size * estimate.part13, tile.h *"
-                        " next_power_of_2(E))))"
+                        "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13) * estimate.part14 *"
+                        " estimate.part15"
                     ),
                 ),
+                ("estimate.part17", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "cdiv(cdiv(max(E, 1), estimate.part12) * estimate.part12, estimate.part14) * estimate.part15 *"
-                        " estimate.part16"
-                    ),
-                ),
-                ("estimate.part18", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part19",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        "max(min(min(estimate.part8 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, tile.t),"
-                        " min(min(estimate.part9 if estimate.part18 < 16 else estimate.part18, 16, 8)"
+                        " min(min(estimate.part8 if estimate.part17 < 16 else estimate.part17, 16, 8)"
                         " if stride2.o == 1 else 1, tile.h),"
-                        " min(min(estimate.part9 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)),"
-                        " min(estimate.part7, 8))"
+                        " min(min(estimate.part8 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part20", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
-                ("estimate.part21", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
+                ("estimate.part19", "gcd(16, stride1.dlse if given.dlse else 0, G * R)"),
+                ("estimate.part20", "gcd(16, stride2.dlse if given.dlse else 0, N)"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
-                        "max(min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4) if stride2.dlse == 1"
-                        " else 1, tile.h), min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4)"
+                        "max(min(min(1 if estimate.part19 < 16 else estimate.part19, 16, 4) if stride2.dlse == 1"
+                        " else 1, tile.h), min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4)"
                         " if stride1.dlse == 1 else 1, tile.t))"
                     ),
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (0.5 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " (0.5 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part17) +"
-                        " ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part15 * estimate.part16) if given.dlse else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(1, estimate.part17, estimate.part15 * estimate.part16))) +"
+                        " (0.5 if estimate.part10 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
+                        " (0.5 if estimate.part18 > 1 else fitted.nest_scalar_registers) * float(estimate.part16) +"
+                        " ((1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14 * estimate.part15) if given.dlse else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part16, estimate.part14 * estimate.part15))) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part23",
+                    "min(min(estimate.part22, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part0 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
@@ -278,69 +241,68 @@ DESCRIPTION = runtime.Description(
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part4 if stride2.delta == 1 else 1.0),"
                         " estimate.part3 * (estimate.part4 if estimate.part3 >= float(stride2.delta) else 1.0)"
                         " if stride1.delta == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part22 - estimate.part23) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part26", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "fitted.nest_peeled * float(estimate.part17) if estimate.part7 > 1 else 0.0"),
-                ("estimate.part28", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                ("estimate.part25", "float(cdiv(estimate.part2, gpu.sms)) * estimate.part24 / rate.clock"),
+                ("estimate.part26", "cdiv(tile.h * tile.t, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part27",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14 * estimate.part15)",
+                ),
+                ("estimate.part28", "gcd(16, stride2.delta, G * R)"),
                 (
                     "estimate.part29",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15 * estimate.part16)",
-                ),
-                ("estimate.part30", "gcd(16, stride2.delta, G * R)"),
-                (
-                    "estimate.part31",
                     (
                         "max(min(min(1 if gcd(16, stride1.delta, N) < 16 else gcd(16, stride1.delta, N), 16, 4)"
                         " if stride2.delta == 1 else 1, tile.t),"
-                        " min(min(1 if estimate.part30 < 16 else estimate.part30, 16, 4) if stride1.delta == 1"
+                        " min(min(1 if estimate.part28 < 16 else estimate.part28, 16, 4) if stride1.delta == 1"
                         " else 1, tile.h))"
                     ),
                 ),
-                ("estimate.part32", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part13))"),
+                ("estimate.part30", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
                 (
-                    "estimate.part33",
+                    "estimate.part31",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16 + 10 + estimate.part15 * estimate.part16 *"
-                        " (6 + (1 if given.dlse else 0)) + estimate.part17 * 5) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part11)) + estimate.part27) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part17, estimate.part19)) + estimate.part27 +"
-                        " (0.0 if min(estimate.part19, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
-                        " gpu.warp_size)) == estimate.part13"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part15 * estimate.part16, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part28) == 0 else estimate.part29)) / 1.0"
+                        " (fitted.nest_issue * float(estimate.part15 + 10 + estimate.part14 * estimate.part15 *"
+                        " (6 + (1 if given.dlse else 0)) + estimate.part16 * 5) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part16, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16, estimate.part18)) +"
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(E) * tile.h * tile.t, config.warps *"
+                        " gpu.warp_size)) == estimate.part12"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part16))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part21)) +"
+                        " (0.0 if min(estimate.part21, estimate.part26) == 0 else estimate.part27)) / 1.0"
                         " if given.dlse else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, estimate.part28) == 0 else estimate.part29)) / 1.0) +"
-                        " (0.0 + float(estimate.part15 * estimate.part16) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part32)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part32 else 0.0)) * 1.0) + 0.0))"
+                        " float(cdiv(estimate.part14 * estimate.part15, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part26) == 0 else estimate.part27)) / 1.0) +"
+                        " (0.0 + float(estimate.part14 * estimate.part15) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part30 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part32",
                     (
-                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part33 /"
+                        "float(cdiv(estimate.part2, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part35",
+                    "estimate.part33",
                     (
                         "max(float(cdiv(estimate.part2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " max(min(min(min(rate.registers / estimate.part23, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (4.0 + estimate.part5 + estimate.part5 + (estimate.part6 if given.dlse else 0.0)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part37", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part34", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part35", "float(estimate.part2) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -356,7 +318,6 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_peeled", "6.42"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_prologue", "40.1"),
@@ -415,114 +376,32 @@ DESCRIPTION = runtime.Description(
                         "tile.h",
                         "next_power_of_2(E)",
                         (
-                            "1 if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
+                            "0 if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
                             " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
                             " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)), E)"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) - (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         (
                             "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E)) * (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128"
-                            " and (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) - 1 == 0"
-                            " else next_power_of_2(E))"
-                        ),
-                        (
-                            "8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
                         ),
                         "cdiv(next_power_of_2(E), 16)",
                         "given.dlse",
-                        (
-                            "(8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1)"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 1"
-                            " if (8 if gcd(16, E, stride3.do, stride2.do) < 8 and next_power_of_2(E) >= 512"
-                            " and E + 8 - 1 <= next_power_of_2(E) and gcd(16, E, stride3.do, stride2.do) == 1"
-                            " and next_power_of_2(E) >= 2048 and invariance.is_requested == 0 and stride1.do == 1"
-                            " and aligned.do > 0 and stride3.do >= 0 and stride2.do >= 0 and stride1.o == 1"
-                            " and aligned.o > 0 and stride3.o >= 0 and stride3.o % 8 == stride3.do % 8"
-                            " and stride2.o >= 0 and stride2.o % 8 == stride2.do % 8 else 1) > 1 else 0"
-                            " if stride1.do == 1 and stride1.o == 1 and E > 0 and E % 2 == 1"
-                            " else gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o)"
-                            " if gcd(16, E, stride3.do, stride2.do, stride3.o, stride2.o) < 16 else 1"
-                        ),
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -4,11 +4,11 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._kdsl_device.hopper.mma import wgmma
-from ..._kdsl_device.hopper.ring import _as_block, _as_int32, slot_and_phase, wait_for_stores
-from kdsl.runtime.internals.gluon_names import add_out, barrier
+from ..._kdsl_device.hopper.ring import slot_and_phase, wait_for_stores
+from kdsl.runtime.internals.gluon_names import barrier
 
 
 @gluon.jit
@@ -66,14 +66,6 @@ def keys_by_weights(keys: gl.base_value, weights: gl.base_value, CONSUMER: gl.co
         return wgmma(keys.slice(64 * CONSUMER, 64, 1).permute((1, 0)), weights)
     else:
         return wgmma(keys.permute((1, 0)), weights.slice(64 * CONSUMER, 64, 1))
-
-
-@gluon.jit
-def tma_add(descriptor: tma.tensor_descriptor, at: gl.tuple, transposed: gl.tensor, staging: gl.base_value) -> None:
-    staging.store(transposed.permute(1, 0))
-    fence_async_shared()
-    barrier()
-    add_out(descriptor, _as_int32(at), _as_block(staging, descriptor))
 
 
 @gluon.jit

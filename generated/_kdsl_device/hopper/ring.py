@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from kdsl.runtime.internals.gluon_names import barrier, copy_in, copy_lanes, copy_out, reinterpret
+from kdsl.runtime.internals.gluon_names import add_out, barrier, copy_in, copy_lanes, copy_out, reinterpret
 
 
 @triton.constexpr_function
@@ -120,6 +120,15 @@ def tma_store(descriptor: tma.tensor_descriptor, at: gl.tuple, tile: gl.tensor, 
     fence_async_shared()
     barrier()
     copy_out(descriptor, _as_int32(at), _as_block(staging, descriptor))
+
+
+@gluon.jit
+def tma_add(descriptor: tma.tensor_descriptor, at: gl.tuple, transposed: gl.tensor, staging: gl.base_value) -> None:
+    """Adds a tile to global memory atomically. The store before must have left `staging`."""
+    staging.store(transposed.permute(1, 0))
+    fence_async_shared()
+    barrier()
+    add_out(descriptor, _as_int32(at), _as_block(staging, descriptor))
 
 
 @gluon.jit

@@ -15,7 +15,12 @@ from ..._kdsl_device import language as kl
 from ..._kdsl_device.hopper.mma import as_rows, mma_layout
 
 PARTIAL_LAYOUT = gl.constexpr(mma_layout(8, 16))
-_HEADROOM = gl.constexpr(10.0)  # weights stay below 2 to this power, and so well within f16
+
+
+@triton.constexpr_function
+def headroom(dtype: Any) -> float:
+    """Weights of this type stay below 2 to this power. With less, widely spread scores would often raise the shift."""
+    return 14.0 if dtype == gl.float16 else 20.0
 
 
 @gluon.jit
@@ -44,15 +49,15 @@ def row_maximum(partial: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def excess_of_scores(top: gl.tensor, shift: gl.tensor, rate: gl.tensor) -> gl.tensor:
+def excess_of_scores(top: gl.tensor, shift: gl.tensor, rate: gl.tensor, HEADROOM: gl.constexpr) -> gl.tensor:
     """From partial maxima. An excess is 0 or more where the shift has to be raised."""
-    return (top - as_rows(shift, PARTIAL_LAYOUT)[:, None]) * rate - _HEADROOM
+    return (top - as_rows(shift, PARTIAL_LAYOUT)[:, None]) * rate - HEADROOM
 
 
 @gluon.jit
-def excess_of_weights(sums: gl.tensor, shift: gl.tensor) -> gl.tensor:
+def excess_of_weights(sums: gl.tensor, shift: gl.tensor, HEADROOM: gl.constexpr) -> gl.tensor:
     """From partial sums of weights that were worked out with this shift. One that is not yet set is never good."""
-    return sums - gl.where(as_rows(shift, PARTIAL_LAYOUT) > float("-inf"), 2.0**_HEADROOM, 0.0)[:, None]
+    return sums - gl.where(as_rows(shift, PARTIAL_LAYOUT) > float("-inf"), 2.0**HEADROOM, 0.0)[:, None]
 
 
 @gluon.jit

@@ -22,4 +22,5 @@ def load_even_and_odd(
 
 @triton.jit
 def even_and_odd(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+    even, odd = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+    return even, odd

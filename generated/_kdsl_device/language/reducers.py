@@ -20,7 +20,7 @@ def reduce_to_scalar(x: tl.tensor, axis: tl.constexpr, reduce: tl.constexpr) -> 
     """Where the other dimensions are 1. The terms keep a layout of their own, or else each thread would load all."""
     result = reduce(x, axis, keep_dims=True)
     if result.numel == 1:
-        return tl.broadcast_to(reduce(x.reshape(x.numel, can_reorder=True), 0), result.shape)
+        return tl.broadcast_to(reduce(x, None), result.shape)
     else:
         return result
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..._kdsl_device.language.arithmetic import highest, lowest
 from ..._kdsl_device.language.memory import any
+from ..._kdsl_device.language.scan import running
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
 MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
@@ -235,7 +236,7 @@ def _longest_axis(shape: tuple[int, ...]) -> int:
 def sum_before(x: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     """The sum of the earlier elements, along the axis that `lanes` has."""
     x, _ = tl.broadcast(x, lanes)
-    return tl.cumsum(x, _longest_axis(lanes.shape)) - x
+    return running(x, _longest_axis(lanes.shape), "+", False) - x
 
 
 @triton.jit
@@ -243,7 +244,7 @@ def claim_slots(length: tl.tensor, counts: tl.tensor) -> tl.tensor:
     """Where each lane's slots start in a list, by one atomic addition to its length. The lanes are along one axis."""
     total = tl.sum(counts)
     start = tl.atomic_add(length, total, total > 0, sem="relaxed")
-    return start + tl.cumsum(counts, _longest_axis(counts.shape)) - counts
+    return start + sum_before(counts, counts)
 
 
 @triton.jit
