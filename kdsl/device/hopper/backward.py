@@ -10,7 +10,7 @@ from kdsl.device.hopper.mma import wgmma
 from kdsl.device.hopper.ring import slot_and_phase, wait_for_stores
 from kdsl.runtime.internals.gluon_names import barrier
 
-COLUMN_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+QUERY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # a thread for each query
 
 
 @gluon.jit

@@ -59,7 +59,7 @@ class Producer:
         shared, builder, column = self._shared, self._builder, self._stream.column
         if not shared.column_buffers:
             return
-        rows.bind(scope, column, start, end, symbol("hopper.COLUMN_LAYOUT"))
+        rows.bind(scope, column, start, end, symbol("hopper.QUERY_LAYOUT"))
         values = tuple(
             builder.define(shared.name_of(each), ops.where(scope.masks[column], scope.tensor(each), False))
             for each in shared.column_buffers
