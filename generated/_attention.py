@@ -1653,4 +1653,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="c29323a3890e")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="0d556ba80ea9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention_backward_dq_dk_dv",
-    digest="4a1b2ae5a72b",
+    digest="61e63126e666",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5946,7 +5946,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="fd8d3587e8fc",
+            digest="6c8af2f2bae2",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"

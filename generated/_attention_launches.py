@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="c29323a3890e",
+    digest="0d556ba80ea9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1672,7 +1672,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="6ef4cb8f0c70",
+            digest="861a19d40425",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -1325,4 +1325,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="6e14973c7bf0")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="d921458093e2")

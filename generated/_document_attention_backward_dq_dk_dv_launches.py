@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention_backward_dq_dk_dv",
-    digest="d109dea30177",
+    digest="22c619a6c399",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5809,7 +5809,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0d470f81d393",
+            digest="9cf4b83a2f32",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"

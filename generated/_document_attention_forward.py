@@ -1443,4 +1443,4 @@ def document_attention_forward_looped(
     tl.store(saved_lse_ptrs, saved_lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention_forward, DESCRIPTION, digest="7cff231e81cf")
+KERNEL = runtime.Kernel(document_attention_forward, DESCRIPTION, digest="6d845c2a2fa9")

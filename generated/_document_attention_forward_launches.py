@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention_forward",
-    digest="7cff231e81cf",
+    digest="6d845c2a2fa9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1604,7 +1604,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="a6bc6ef12d85",
+            digest="23478e093fdd",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="6e14973c7bf0",
+    digest="d921458093e2",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1409,7 +1409,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ba47b38d4e49",
+            digest="feb6c39bdad0",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -1702,4 +1702,4 @@ def dropout_attention_looped(
         tl.store(lse_ptrs, lse, b_mask & i_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="0cdbe90e107a")
+KERNEL = runtime.Kernel(dropout_attention, DESCRIPTION, digest="0ea5663dfa59")

@@ -2665,7 +2665,7 @@ def dropout_attention_backward_dq_dk_dv_hopper_producer(
             rotated = step + rotation
             start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_I
             for r in range(0, R):
-                i = start + hopper.lanes(BLOCK_I, 1, hopper.COLUMN_LAYOUT, INT)
+                i = start + hopper.lanes(BLOCK_I, 1, hopper.QUERY_LAYOUT, INT)
                 i_mask = i < part_hi
 
                 # let h2 = g * R + r
@@ -3466,4 +3466,4 @@ def dropout_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, (acc_2 * t3).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(dropout_attention_backward_dq_dk_dv, DESCRIPTION, digest="658697d305f8")
+KERNEL = runtime.Kernel(dropout_attention_backward_dq_dk_dv, DESCRIPTION, digest="d0458f469dc6")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dq_dk_dv",
-    digest="658697d305f8",
+    digest="d0458f469dc6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5974,7 +5974,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="f30c12b91b0d",
+            digest="0c7ccc19d2d4",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention",
-    digest="0cdbe90e107a",
+    digest="0ea5663dfa59",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1684,7 +1684,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="ac022e823dae",
+            digest="133191965db1",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

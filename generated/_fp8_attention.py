@@ -2168,4 +2168,4 @@ def fp8_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(fp8_attention, DESCRIPTION, digest="8a968067a46c")
+KERNEL = runtime.Kernel(fp8_attention, DESCRIPTION, digest="feb8caca4c32")

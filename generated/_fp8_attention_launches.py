@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="fp8_attention",
-    digest="8a968067a46c",
+    digest="feb8caca4c32",
     signature=runtime.Signature(
         sizes=("B", "G", "R", "I", "D", "J", "E"),
         tensors=(
@@ -1370,7 +1370,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="dccd8912033c",
+            digest="d6a1960257b4",
             applies=(
                 "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -4138,7 +4138,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_hopper",
-            digest="6099fe0efed6",
+            digest="78b77d548d42",
             applies=(
                 "gpu.capability == 90 and D <= 128 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

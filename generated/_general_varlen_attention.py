@@ -1845,4 +1845,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="daad27eb474f")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="dd8056d6a292")

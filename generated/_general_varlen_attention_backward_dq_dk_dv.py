@@ -2769,7 +2769,7 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_producer(
                 rotated = step + rotation
                 start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
                 for r in range(0, R):
-                    t = start + hopper.lanes(BLOCK_T, 1, hopper.COLUMN_LAYOUT, INT)
+                    t = start + hopper.lanes(BLOCK_T, 1, hopper.QUERY_LAYOUT, INT)
                     t_mask = t < part_hi
 
                     # let h2 = g * R + r
@@ -3673,4 +3673,4 @@ def general_varlen_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, tl.where(b < B, acc_2, 0.0).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="1b4fc554327f")
+KERNEL = runtime.Kernel(general_varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="c33b6f39a6b3")

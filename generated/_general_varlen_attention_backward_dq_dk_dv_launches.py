@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention_backward_dq_dk_dv",
-    digest="1b4fc554327f",
+    digest="c33b6f39a6b3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5653,7 +5653,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="928df60a1108",
+            digest="71c0f03d08db",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"

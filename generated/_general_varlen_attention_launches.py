@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_varlen_attention",
-    digest="daad27eb474f",
+    digest="dd8056d6a292",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1597,7 +1597,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="983d144c32b4",
+            digest="42f3f3685147",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -1258,4 +1258,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="45ffcd8518b0")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="a5614166b595")

@@ -1392,4 +1392,4 @@ def latent_decode_forward_looped(
         tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="a076914b6d85")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="3ad16b60efef")

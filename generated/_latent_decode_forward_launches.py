@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="a076914b6d85",
+    digest="3ad16b60efef",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1138,7 +1138,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="36f296f40d8f",
+            digest="01a19e17252e",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="45ffcd8518b0",
+    digest="a5614166b595",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -947,7 +947,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="4c292276237f",
+            digest="c24620a1283f",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

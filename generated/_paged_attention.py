@@ -1885,4 +1885,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="38083f0b096d")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="d3c3623c24d3")

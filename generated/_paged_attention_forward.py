@@ -2084,4 +2084,4 @@ def paged_attention_forward_looped(
         tl.store(saved_lse_ptrs, tl.where(b < B, t2, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="ff0ae61dcbca")
+KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="6bd6773e8873")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_forward",
-    digest="ff0ae61dcbca",
+    digest="6bd6773e8873",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1390,7 +1390,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="edc9bada9384",
+            digest="986038cb69d0",
             applies=(
                 "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
                 " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention",
-    digest="38083f0b096d",
+    digest="d3c3623c24d3",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1201,7 +1201,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c59942d47b0b",
+            digest="76e0faed96ab",
             applies=(
                 "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
                 " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"

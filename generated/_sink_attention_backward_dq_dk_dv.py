@@ -2573,7 +2573,7 @@ def sink_attention_backward_dq_dk_dv_hopper_producer(
         for step in range(steps - 1, -1, -1):
             start = part_lo + step * BLOCK_I
             for r in range(0, R):
-                i = start + hopper.lanes(BLOCK_I, 1, hopper.COLUMN_LAYOUT, INT)
+                i = start + hopper.lanes(BLOCK_I, 1, hopper.QUERY_LAYOUT, INT)
                 i_mask = i < part_hi
 
                 # let h2 = g * R + r
@@ -3258,4 +3258,4 @@ def sink_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(sink_attention_backward_dq_dk_dv, DESCRIPTION, digest="5ec37eee8ca2")
+KERNEL = runtime.Kernel(sink_attention_backward_dq_dk_dv, DESCRIPTION, digest="484c7b96c2a0")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_dq_dk_dv",
-    digest="5ec37eee8ca2",
+    digest="484c7b96c2a0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -9518,7 +9518,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="08da456e60ac",
+            digest="d1d3e7c6695f",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E > 0"
                 " and max(D, E) <= 128 and R > 0 and"

@@ -1677,4 +1677,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="7a717f7371b3")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="f6c88dd9c491")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_backward_dq_dk_dv",
-    digest="5fbfe5f47317",
+    digest="4edaa38c1d7a",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5642,7 +5642,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c267903e0484",
+            digest="5400935c5862",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"

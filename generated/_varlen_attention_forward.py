@@ -1837,4 +1837,4 @@ def varlen_attention_forward_looped(
         tl.store(saved_lse_ptrs, saved_lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="570f6ace25a2")
+KERNEL = runtime.Kernel(varlen_attention_forward, DESCRIPTION, digest="6db3eb2e54fd")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention_forward",
-    digest="570f6ace25a2",
+    digest="6db3eb2e54fd",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1562,7 +1562,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="7394dc458105",
+            digest="8d8312fe88a6",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="7a717f7371b3",
+    digest="f6c88dd9c491",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1397,7 +1397,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="16b96d35e4f7",
+            digest="df01b341654b",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -1906,4 +1906,4 @@ def varlen_dropout_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="ac91ef23954d")
+KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="3411fa913b17")

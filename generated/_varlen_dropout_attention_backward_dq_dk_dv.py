@@ -2894,7 +2894,7 @@ def varlen_dropout_attention_backward_dq_dk_dv_hopper_producer(
                 rotated = step + rotation
                 start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
                 for r in range(0, R):
-                    t = start + hopper.lanes(BLOCK_T, 1, hopper.COLUMN_LAYOUT, INT)
+                    t = start + hopper.lanes(BLOCK_T, 1, hopper.QUERY_LAYOUT, INT)
                     t_mask = t < part_hi
 
                     # let h2 = g * R + r
@@ -3843,4 +3843,4 @@ def varlen_dropout_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, tl.where(b < B, acc_2 * t4, 0.0).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dq_dk_dv, DESCRIPTION, digest="c33971449d72")
+KERNEL = runtime.Kernel(varlen_dropout_attention_backward_dq_dk_dv, DESCRIPTION, digest="e08f8243d3dd")

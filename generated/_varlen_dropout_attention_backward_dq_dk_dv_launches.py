@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dq_dk_dv",
-    digest="c33971449d72",
+    digest="e08f8243d3dd",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -5674,7 +5674,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="250b86b03110",
+            digest="afbddd72c890",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention",
-    digest="ac91ef23954d",
+    digest="3411fa913b17",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1603,7 +1603,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="37212abeaa5d",
+            digest="a9e1c5e2e320",
             applies=(
                 "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

@@ -10,6 +10,8 @@ from ..._kdsl_device.hopper.mma import wgmma
 from ..._kdsl_device.hopper.ring import slot_and_phase, wait_for_stores
 from kdsl.runtime.internals.gluon_names import barrier
 
+QUERY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # a thread for each query
+
 
 @gluon.jit
 def allocate_columns(dtype: gl.constexpr, SLOTS: gl.constexpr, COUNT: gl.constexpr) -> Any:

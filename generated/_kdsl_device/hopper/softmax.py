@@ -113,9 +113,9 @@ def compute_here(tile: gl.tensor, number: gl.tensor) -> None:
 
 @triton.constexpr_function
 def _never_reading(count: int) -> Any:
-    reads = "".join(f"xor.b32 t, t, ${count + at}; " for at in range(count))
-    never = f"setp.lt.s32 p, ${2 * count}, 0; @!p bra.uni on; mov.b32 t, 0; {reads}"
-    return f"{{ .reg .pred p; .reg .b32 t; {never} back: nanosleep.u32 t; bra.uni back; on: }}"
+    reads = "".join("xor.b32 t, t, $" + str(count + at) + "; " for at in range(count))
+    never = "setp.lt.s32 p, $" + str(2 * count) + ", 0; @!p bra.uni on; mov.b32 t, 0; " + reads
+    return "{ .reg .pred p; .reg .b32 t; " + never + " back: nanosleep.u32 t; bra.uni back; on: }"
 
 
 @triton.constexpr_function
