@@ -509,7 +509,7 @@ def gated_linear_attention_backward_s_chunked_hopper_chunks_consumer(
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
     for chunk in range(0, tiles_2):
-        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.as_operand(s, T, VALUES)
         hopper.wait_full(ring, chunk, True)
         tiles = hopper.tiles(ring, chunk)
         hopper.reclaim_staging()
@@ -517,7 +517,7 @@ def gated_linear_attention_backward_s_chunked_hopper_chunks_consumer(
         v = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
         decay = hopper.load_row(tiles[1], AT, BLOCK_D, STATE)
         s *= decay
-        value = hopper.as_operand(v, T, VALUES)
+        hopper.as_operand(v, T, VALUES)
         decayed = hopper.as_operand(v, T, STATE)
         running = hopper.wgmma(decayed, tiles[2], s)
         hopper.synchronise()
@@ -3284,4 +3284,4 @@ def gated_linear_attention_backward_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="2a80bc0edf96")
+KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="c6db322cac6b")

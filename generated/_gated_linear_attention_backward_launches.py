@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention_backward",
-    digest="2a80bc0edf96",
+    digest="c6db322cac6b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -52,7 +52,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_chunks",
-            digest="adec2cfeed4d",
+            digest="9216b8a34503",
             applies=(
                 "max(next_power_of_2(D), 16) <= 256"
                 " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"

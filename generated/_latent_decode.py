@@ -1129,7 +1129,7 @@ def latent_decode_latent_consumer_values(
     STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E)
     acc = gl.convert_layout(acc, STORE_LAYOUT)
     hopper.wait_full(totals, 0, False)
-    row_max = hopper.take_rows(totals, 0, 0, STORE_LAYOUT)
+    hopper.take_rows(totals, 0, 0, STORE_LAYOUT)
     row_sum = hopper.take_rows(totals, 0, 1, STORE_LAYOUT)
     if SPLIT:
         h = row_start + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
@@ -1258,4 +1258,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="a5614166b595")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="8533b520aa95")

@@ -1226,7 +1226,7 @@ def latent_decode_forward_latent_consumer_values(
     STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E)
     acc = gl.convert_layout(acc, STORE_LAYOUT)
     hopper.wait_full(totals, 0, False)
-    row_max = hopper.take_rows(totals, 0, 0, STORE_LAYOUT)
+    hopper.take_rows(totals, 0, 0, STORE_LAYOUT)
     row_sum = hopper.take_rows(totals, 0, 1, STORE_LAYOUT)
     if SPLIT:
         h = row_start + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
@@ -1392,4 +1392,4 @@ def latent_decode_forward_looped(
         tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="3ad16b60efef")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="a7874875c01b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="3ad16b60efef",
+    digest="a7874875c01b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1677,7 +1677,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="latent",
-            digest="99cd41812028",
+            digest="d397872826f3",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

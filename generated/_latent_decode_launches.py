@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="a5614166b595",
+    digest="8533b520aa95",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -1466,7 +1466,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="latent",
-            digest="c3417dfc12ce",
+            digest="3b8f207a5804",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"

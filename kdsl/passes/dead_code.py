@@ -48,6 +48,8 @@ def _mark(pending: list[Value], used: set[Value], live: set[Variable]) -> None:
 
 
 def _without(statement: ir.Statement, dead: set[Variable]) -> ir.Statement:
+    if isinstance(statement, ir.Assign) and len(dead) == len(statement.targets):
+        return ir.Evaluate(statement.value)
     if isinstance(statement, ir.Loop):
         return replace(statement, carries=tuple(each for each in statement.carries if each.inner.variable not in dead))
     if isinstance(statement, ir.Region | ir.If):
