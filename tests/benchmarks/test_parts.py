@@ -126,7 +126,7 @@ def test_an_entry_is_raced_and_gives_way_to_a_faster_default(tuned, kept, tmp_pa
 
 
 def test_the_stock_entries_of_a_workload_are_found_by_their_shape():
-    kernel = stock_program().kernel("attention")
-    listed = entries.read(STOCK.glob("tuned/*h100*.json"), kernel.name)
+    kernel = stock_program().kernel("linear")
+    listed = entries.read(STOCK.glob("tuned/*h200*.json"), kernel.name)
     for case in kernel.cases:
         assert sum(entries.distance(each, case) == 0 for each in listed) == 1, case.label
