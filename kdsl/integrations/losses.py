@@ -36,8 +36,8 @@ def linear_loss(loss: Loss, x: Tensor, w: Tensor, *per_row: Tensor) -> Tensor:
         advice = "f16 needs its loss scale before the gradients are summed, as kernels.linear_cross_entropy has it"
         raise ValueError(f"linear_loss takes two tensors of bf16 or of f32, got {x.dtype} and {w.dtype}; {advice}")
     if not torch.is_grad_enabled():
-        return _by_slabs(loss, x, w, per_row, False, False)[0]
-    if _learns_more(loss, x, w, per_row):
+        x, w = x.detach(), w.detach()
+    elif _learns_more(loss, x, w, per_row):
         raise ValueError("linear_loss has gradients only for x and w, but the loss reads another tensor that needs one")
     total: Tensor = _LinearLoss.apply(loss, x, w, *per_row)
     return total
@@ -53,6 +53,7 @@ class _LinearLoss(torch.autograd.Function):
     def forward(ctx: Any, loss: Loss, x: Tensor, w: Tensor, *per_row: Tensor) -> Tensor:
         ctx.loss = loss
         ctx.save_for_backward(x, w, *per_row)
+        total: Tensor
         total, *ctx.gradients = _by_slabs(loss, x, w, per_row, *ctx.needs_input_grad[1:3])
         return total
 

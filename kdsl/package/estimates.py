@@ -82,7 +82,8 @@ class WorkloadEstimate:
     def _span(self, launch: Launch, limit: Limit) -> Span:
         origins = self.plan.origins
         written = [node for node in walk(limit.node) if node in origins] if limit.node is not None else []
-        return origins[written[-1]].span if written else launch.fusion.equations[0].span
+        longest = max(launch.fusion.equations, key=lambda each: len(list(walk(each.value))))
+        return origins[written[-1]].span if written else longest.span
 
 
 def estimate_workloads(plan: Plan, cases: tuple[Case, ...], gpu: Mapping[str, float]) -> Iterator[WorkloadEstimate]:

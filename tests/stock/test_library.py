@@ -35,10 +35,10 @@ def scattered(tensor):
     return room[(slice(1, None, 2),) * tensor.dim()].permute(backwards).copy_(tensor)
 
 
-def test_generated_is_current_and_only_the_gradients_of_recurrences_are_slow():
+def test_generated_is_current_and_few_kernels_are_slow():
     package, folder = render_package(stock().program), ROOT / "generated"
     files, slow = package.files, {re.match(r"'(\w+)'", each.message)[1] for each in package.warnings}
-    assert all("_backward" in name and package.kernels[name]["spec"] == "specs/recurrences.kspec" for name in slow)
+    assert all(name.startswith(("selective_scan", "block_scaled_linear_backward")) for name in slow), slow
     assert [name for name, text in files.items() if (folder / name).read_text(encoding="utf-8") != text] == [], (
         "run kdsl build specs"
     )

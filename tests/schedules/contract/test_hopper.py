@@ -1,5 +1,6 @@
 """The Hopper variant. It has no interpreter, so without a GPU it is only compiled."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -57,7 +58,8 @@ CASES = [
 
 
 def trial_of(build, name, device, values):
-    built = next((build(each) for each in (OWN, TEXT, QUANTISED) if f"kernel {name}(" in each), None) or stock()
+    texts = (each for each in (OWN, TEXT, QUANTISED) if re.search(rf"kernel {name}\b", each))
+    built = next(map(build, texts), None) or stock()
     return built.trial(name, made_up(built, name, device, **values))
 
 
