@@ -64,10 +64,13 @@ class Step(Contest):
         parts = layer, compiler(plain_llama.head_forward)
         return functools.partial(plain_llama.forward, self._model, self._tokens, self._dense, parts=parts)
 
-    def check(self) -> None:
-        """Both round to bf16 at every step, in different places, so each is judged by its distance from f32."""
+    def measure_errors(self) -> None:
         exact = plain_llama.forward(self._model, self._tokens, self._dense, torch.float32)
         self._errors = {name: difference(self.run(name), [exact]) for name in self.contenders}
+
+    def check(self) -> None:
+        """Both round to bf16 at every step, in different places, so each is judged by its distance from f32."""
+        self.measure_errors()
         ours, *theirs = self._errors.values()
         if not theirs or not all(ours / 2 <= each < _LARGEST_ERROR for each in theirs):
             raise WrongResult(f"the logits' errors are {self._errors}; not run: {self.not_run}")

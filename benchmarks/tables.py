@@ -19,22 +19,22 @@ _MOST_PEER_COLUMNS = 5
 # The parts that each view of means draws on, and the groups that it shows if not all.
 OVERVIEWS = {
     "headline": (
-        ("examples", "attention", "decode", "defaults", "gemm", "rows"),
+        ("examples", "attention", "decode", "gemm", "rows", "gradients", "recurrences", "selection", "defaults"),
         (
             "Examples and first drafts",
             "Attention of 12 real models",
             "Prefill against FlashAttention-3",
-            "Prefill in fp8",
-            "Attention with a window, ALiBi or document mask",
-            "Ragged attention",
-            "Paged decode, bf16 cache",
             "Latent decode",
-            "Each stock kernel, on shapes drawn from real models",
-            "`linear`",
-            "`int4_linear`",
+            "Paged decode, bf16 cache",
+            "`linear`, on shapes drawn from real models",
             "fp8 products, on shapes drawn from real models",
+            "`block_scaled_linear` against its fastest peer",
+            "`int4_linear` against its fastest peer",
             "Row kernels of widths 197, 768, 7168 and 50257",
-            "Ten norm, softmax, activation and cache kernels",
+            "Training causal attention",
+            "`gated_delta_rule`, forward",
+            "Sampling",
+            "Each stock kernel, on shapes drawn from real models",
         ),
     ),
 }

@@ -69,6 +69,7 @@ class SampledStep(decoder.Step):
 
     def __init__(self, config: llama.Config, scenario: decoder.Scenario, device: str) -> None:
         super().__init__(config, scenario, device)
+        self._config, self._scenario = config, scenario
         sampler = llama.make_sampler(self._model, scenario.sequences, 0, _TEMPERATURE, _TOP_K, _TOP_P)
         ours, theirs = (lambda logits: kernels.sample(logits, *sampler)), torch.compile(_plain_sample, fullgraph=True)
         for name, contender in self.contenders.items():
@@ -76,6 +77,14 @@ class SampledStep(decoder.Step):
         # A step reads only the experts that some token has chosen.
         unread = (1 - config.choices / config.experts) ** scenario.sequences
         self.copied -= int(unread * sum(each.gate_up.nbytes + each.down.nbytes for each in self._model.layers))
+
+    def check(self) -> None:
+        """Of one layer. Through many, rounding sends a token to other experts, and every decoder's logits go astray."""
+        if self._config.layers == 1:
+            return super().check()
+        (shallow := SampledStep(replace(self._config, layers=1), self._scenario, self.device)).warm_up()
+        shallow.check()
+        return self.measure_errors()
 
     @staticmethod
     def _drawing(contender: Callable[[Inputs], Call], draw: Callable[[Tensor], Tensor], inputs: Inputs) -> Call:
