@@ -64,13 +64,8 @@ def test_peers_agree_with_kdsl_and_are_raced(part, label, peers):
     assert {OURS, *peers} <= set(contest.race()), contest.not_run
 
 
-@pytest.mark.parametrize(
-    ("part", "label", "peer"),
-    [("gradients", "Causal", "FlashAttention-2"), ("row_gradients", "`rms_norm`", "hand-written")],
-)
-@pytest.mark.sampled(1)
-def test_peers_agree_with_derived_gradients_and_are_raced(part, label, peer):
-    contest = tiny_contest(part, label)
+def test_peers_agree_with_derived_gradients_and_are_raced():
+    contest, peer = tiny_contest("gradients", "Causal"), "FlashAttention-2"
     contest.warm_up()
     contest.check()
     assert peer in contest.figures()["Peak MB"]

@@ -28,4 +28,4 @@ def test_a_chain_of_carries_that_are_assigned_after_their_uses_stays():
 def test_an_effect_stays_though_its_result_is_unused():
     builder = Builder()
     builder.variable("ticket", ops.effect("take", X, type=Type(I32)))
-    assert body_of(builder) == ["ticket = take(x)"]
+    assert body_of(builder) == ["take(x)"]

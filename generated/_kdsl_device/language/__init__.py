@@ -3,6 +3,7 @@
 from ..._kdsl_device.language.arithmetic import *
 from ..._kdsl_device.language.attention import *
 from ..._kdsl_device.language.byte_pairs import *
+from ..._kdsl_device.language.chunks import *
 from ..._kdsl_device.language.dialects import *
 from ..._kdsl_device.language.dots import *
 from ..._kdsl_device.language.gemm import *

@@ -3,6 +3,7 @@
 from kdsl.device.language.arithmetic import *  # noqa: F403
 from kdsl.device.language.attention import *  # noqa: F403
 from kdsl.device.language.byte_pairs import *  # noqa: F403
+from kdsl.device.language.chunks import *  # noqa: F403
 from kdsl.device.language.dialects import *  # noqa: F403
 from kdsl.device.language.dots import *  # noqa: F403
 from kdsl.device.language.gemm import *  # noqa: F403

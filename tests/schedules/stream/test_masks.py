@@ -150,7 +150,8 @@ def test_a_window_that_is_empty_or_endless(build, device, window):
     [
         ("j <= i", ["loop over j in 0..maximum(minimum(J, i_last + 1), 0)", "no mask in 0..minimum(J, i_first + 1)"]),
         ("j // 8 == i // 8", ["no mask in maximum(0, 8 * (i_last // 8))..minimum(J, 8 * (i_first // 8) + 8)"]),
-        ("(i - j) % 3 == 0", ["every tile is masked"]),
+        ("(i - j) % 3 == 0", ["i_group < 3", "no mask in"]),  # each phase of the rows sees its own third of the keys
+        ("(i * j) % 3 == 0", ["every tile is masked"]),
         ("j < w or (i - j) % 3 == 0", ["no mask in 0..maximum(minimum(J, i64(w)), 0)", "every other tile is masked"]),
     ],
 )
