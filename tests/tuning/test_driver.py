@@ -155,7 +155,7 @@ def test_a_wider_space_measures_only_what_is_new_and_new_code_everything(package
     tune(package.folder, pretend())
     build_text("# A comment.\n" + SPEC.replace("{16, 32}", "{16, 32, 64}"), package.folder)
     (wider,) = tune(package.folder, pretend())
-    assert (wider.recalled, wider.measured) == (5, 2)
+    assert (wider.recalled, wider.measured) == (5, 1)  # a tile of 64 leaves `split` nothing to divide
     build_text(SPEC.replace("- mean", "+ mean"), package.folder)
     (changed,) = tune(package.folder, pretend())
     assert (changed.recalled, changed.measured) == (0, 5)

@@ -15,6 +15,7 @@ from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
+from kdsl.schedules.contract.hopper.model import HopperGemm
 from tests.building import ROOT, on, stock
 from tests.schedules.exercising import watched
 from tests.schedules.watching import MemoryFault
@@ -155,8 +156,10 @@ def test_a_subscript_of_sizes_alone_is_checked_between_the_corners(build):
 
 
 def test_stock_kernels_check_with_no_further_launch():
+    """But for the Hopper GEMM, whose persistent grid has no programs to spare."""
     for name in STOCK:
-        assert not any(variant.checks for variant in plan_kernel(stock().program.kernel(name)).variants), name
+        variants = plan_kernel(stock().program.kernel(name)).variants
+        assert not any(each.checks for each in variants if not isinstance(each.main.body, HopperGemm)), name
 
 
 def test_what_cannot_miss_costs_nothing(build):

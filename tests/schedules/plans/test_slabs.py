@@ -67,7 +67,7 @@ def test_rows_that_need_no_totals_are_the_slabs(build):
 
 
 def test_long_attention_with_wide_values_keeps_the_tensor_cores(build):
-    variant, _, scratch = default_launches(build(WIDE_VALUES), B=1, L=65536, S=65536, D=64, E=768)
+    variant, _, scratch = default_launches(build(WIDE_VALUES), B=1, L=65536, S=65536, D=64, E=1536)
     assert variant.startswith("slabs_i") and scratch < 2**30
 
 
