@@ -53,8 +53,7 @@ class _LinearLoss(torch.autograd.Function):
     def forward(ctx: Any, loss: Loss, x: Tensor, w: Tensor, *per_row: Tensor) -> Tensor:
         ctx.loss = loss
         ctx.save_for_backward(x, w, *per_row)
-        total: Tensor
-        total, *ctx.gradients = _by_slabs(loss, x, w, per_row, *ctx.needs_input_grad[1:3])
+        total, ctx.gradients = _by_slabs(loss, x, w, per_row, *ctx.needs_input_grad[1:3])
         return total
 
     @staticmethod
@@ -63,14 +62,16 @@ class _LinearLoss(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("linear_loss has gradients of the first order only")
         x, w, *per_row = ctx.saved_tensors
-        gradients = ctx.gradients or _by_slabs(ctx.loss, x, w, per_row, *ctx.needs_input_grad[1:3])[1:]
+        gradients = ctx.gradients or _by_slabs(ctx.loss, x, w, per_row, *ctx.needs_input_grad[1:3])[1]
         ctx.gradients = None
         for each in (each for each in gradients if each is not None):
             kernels.rescale(each, upstream)
         return None, *gradients, *[None] * len(per_row)
 
 
-def _by_slabs(loss: Loss, x: Tensor, w: Tensor, per_row: Sequence[Tensor], want_dx: bool, want_dw: bool) -> list[Any]:
+def _by_slabs(
+    loss: Loss, x: Tensor, w: Tensor, per_row: Sequence[Tensor], want_dx: bool, want_dw: bool
+) -> tuple[Tensor, tuple[Tensor | None, ...]]:
     """The sum, and its gradients or None."""
     step = max(_SLAB_LOGITS // max(len(w), 1) // _TILE, 1) * _TILE
     starts, total = range(0, max(len(x), 1), step), x.new_zeros((), dtype=torch.float32)
@@ -87,7 +88,7 @@ def _by_slabs(loss: Loss, x: Tensor, w: Tensor, per_row: Sequence[Tensor], want_
                 wide += dw
             dw.addmm_(dlogits.T, x[rows], beta=int(number % _MOST_ROUNDINGS > 0))
         del dlogits  # or two slabs' would be held at once
-    return [total, dx, dw if dw is None or wide is None else dw.add_(wide)]
+    return total, (dx, dw if dw is None or wide is None else dw.add_(wide))
 
 
 def _slab(loss: Loss, logits: Tensor, per_row: Sequence[Tensor], with_gradient: bool) -> tuple[Tensor, Any]:
