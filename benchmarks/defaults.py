@@ -23,7 +23,7 @@ _NEAREST_ENTRIES = 4
 
 
 def _nearest_entries(subject: Subject) -> list[Config]:
-    """The winners on both cards, which longer searches found."""
+    """The stock table's winners, which longer searches found."""
     _, case, _ = subject.load()
     found = entries.read(STOCK.glob("tuned/*.json"), subject.kernel)
     found.sort(key=lambda each: entries.distance(each, case))
