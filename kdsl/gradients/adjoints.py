@@ -83,7 +83,8 @@ class ReversePass:
             matmuls = [each for each in terms if each.rounding and not node.reach.issuperset(each.indices)]
             terms = merged(each for each in terms if each not in matmuls) + matmuls  # each keeps its two operands
             if isinstance(node, Load):
-                self._loads.setdefault(node.tensor, []).extend((node, self._storage.recalled(each)) for each in terms)
+                load = replace(node, subscripts=tuple(map(self._storage.loading, node.subscripts)))
+                self._loads.setdefault(node.tensor, []).extend((load, self._storage.recalled(each)) for each in terms)
                 continue
             for term in terms if self._defers_sums(node) else [self._adjoint(node, terms)]:
                 for operand, flow in self._flows(node, term):
@@ -189,9 +190,8 @@ class ReversePass:
         return rounded_adjoint(g, dot_type(node))
 
     def _of_selection(self, node: Selection, term: Term) -> tuple[Expr, Term]:
-        """Each point looks for itself among a few picks. With many, each pick goes to its point."""
         picked = reducers.picked_by(node)
-        if picked in self._forward.picks:
+        if not self._forward.scatters_to_picks(node):
             return node.body, term.inside(node).where(build.op("==", node.index, picked))
         picked = self._names.named(picked, "picked")
         return self._names.substituted(node.body, {node.index: picked}), term.where(picked >= 0)

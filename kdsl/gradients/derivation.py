@@ -171,7 +171,7 @@ class _Derivation:
             requirements=(*kernel.requirements, *needs),
         )
         unread = (each.name for each in kernel.inputs if each not in read and each.splits is None)
-        scatters = any(each.accumulates for each in equations)
+        scatters = any(map(self._storage.is_order_dependent, group.values()))
         return backward, BackwardStep(name, tuple(unread), tuple(flags.items()), self._readers(group), scatters)
 
     def _readers(self, group: _Equations) -> tuple[tuple[str, tuple[str, ...]], ...]:

@@ -13,7 +13,7 @@ from kdsl.gradients.rewriting import Names
 from kdsl.gradients.softmax import with_idle_maxima_detached, with_logsumexp, with_masks
 from kdsl.ir.names import numbered
 from kdsl.schedules.scan.readouts import with_state_for_each_reader
-from kdsl.semantics import build
+from kdsl.semantics import build, static
 from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, Selection, Size, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, Kernel, expressions_of
 from kdsl.semantics.names import python_name
@@ -21,6 +21,8 @@ from kdsl.semantics.reducers import over, picked_by
 from kdsl.semantics.signature import prover_of
 from kdsl.semantics.states import State
 from kdsl.transforms.rewriter import Rewriter
+
+_MOST_COMPARED = 16  # picks, beyond which comparing each point with them all takes longer than its store
 
 
 class Forward:
@@ -37,8 +39,7 @@ class Forward:
         self.reducers = [each for each in self.nodes if isinstance(each, Reduce)]
         self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]
         self.stores = [each for each in self.equations if not isinstance(each.target, State)]
-        few = (each for each in self.reducers if isinstance(each, Selection) and _has_few_ranks(each))
-        self.picks = {picked_by(each): each for each in few}
+        self.picks = {picked_by(each): each for each in self.reducers if isinstance(each, Selection)}
         declared = (*kernel.type_variables, *kernel.parameters, *(each.target for each in equations))
         self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
 
@@ -81,6 +82,14 @@ class Forward:
                 return True
         return False
 
+    def scatters_to_picks(self, selection: Selection) -> bool:
+        """Whether each pick sends its gradient to its point. Otherwise each point looks for itself among a few."""
+        ranks = selection.reach - selection.row_reach
+        if any(not each.is_rectangular or any(isinstance(node, Size) for node in walk(each)) for each in ranks):
+            return True
+        defaults = {each.name: each.default for each in self.kernel.options}
+        return math.prod(int(static.evaluate_or(0, build.length(each), defaults)) for each in ranks) > _MOST_COMPARED
+
     def is_like_a_bias(self, node: Expr) -> bool:
         """Whether attention's scores have all of its indices, so that it has no features."""
         return self.is_attention and any(node.reach <= each.reach for each in self.scores)
@@ -95,12 +104,6 @@ class Forward:
 
 def tensors_in(equations: Iterable[Equation]) -> list[Tensor]:
     return list(dict.fromkeys(each.tensor for each in loads_in(*expressions_of(equations))))
-
-
-def _has_few_ranks(selection: Selection) -> bool:
-    """As top-k has, where k is an option or a number. A sort has as many as its row has points."""
-    ranks = selection.reach - selection.row_reach
-    return all(each.is_rectangular and not any(isinstance(node, Size) for node in walk(each)) for each in ranks)
 
 
 def fits(node: Expr, accesses: Sequence[Load]) -> bool:

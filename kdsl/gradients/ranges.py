@@ -10,11 +10,12 @@ from kdsl.gradients.rewriting import Names, unlike
 from kdsl.gradients.terms import Term, is_proved
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, conjuncts, loads_in
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, Selection, conjuncts, loads_in, reducers_in
 from kdsl.semantics.graph import descend
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.states import state_reads
+from kdsl.transforms.canonical.limits import Limit, loosened
 from kdsl.transforms.segments import segments_of
 
 
@@ -46,12 +47,21 @@ def _widened(
         wide = segment_around(index, index.name, Term(indices, (), ZERO), prover)
         loads = (each for each in descend(parts[1:], _always_evaluated) if isinstance(each, Load))
         wide = wide or next((whole_dimension(index, each) for each in loads if index in each.subscripts), None)
+        wide = wide or _all_ranks(index, parts, prover)
         if wide is not None:
             wide = unlike(wide, *indices, *(each for part in parts for each in part.reach))
             limits += in_range(wide, index, prover)
             indices = (*indices[:place], wide, *indices[place + 1 :])
             parts = tuple(names.substituted(each, {index: wide}) for each in parts)
     return indices, build.all_of((*limits, *conjuncts(parts[0]))) if limits else parts[0], parts[1:]
+
+
+def _all_ranks(index: Index, parts: tuple[Expr, ...], prover: Prover) -> Index | None:
+    """For an index that is a selection's rank, so that one saved row serves every prefix or suffix of it."""
+    if not any(isinstance(each, Selection) and each.rank is index for each in reducers_in(*parts)):
+        return None
+    end = loosened(Limit(index.hi, is_low=False), lambda limit: limit.value.is_static)
+    return Index(index.name, ZERO, end.value) if end is not None and prover.nonnegative(index.lo) else None
 
 
 def _always_evaluated(node: Expr) -> list[Expr]:

@@ -1,5 +1,6 @@
 """Chooses what the forward saves, and which adjoints are worked out once, by a kernel of their own."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kdsl.analysis.subscripts import is_dense
@@ -28,10 +29,11 @@ from kdsl.semantics.expr import (
     conjuncts,
     loads_in,
     reduces,
+    rewrite,
     walk,
 )
 from kdsl.semantics.guards import Conditions, either, when_used
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.ops import COMPARISONS
 from kdsl.semantics.primitives import PICKS
@@ -58,10 +60,21 @@ class Storage:
             if isinstance(node, Reduce) and node not in self._loads and self._is_worth_saving(node):
                 self._save(node, guards[node])
 
+    def loading(self, root: Expr) -> Expr:
+        """With loads in place of the values that the forward leaves."""
+        return self._names.rewritten(root, self._loads.get)
+
     def recalled(self, term: Term) -> Term:
-        """The term, with loads in place of the values that the forward leaves."""
-        *guard, value = (self._names.rewritten(each, self._loads.get) for each in (*term.guard, term.value))
-        return replace(term, guard=tuple(guard), value=value)
+        indices = tuple(each for each in map(self.loading, term.indices) if isinstance(each, Index))
+        return Term(indices, tuple(map(self.loading, term.guard)), self.loading(term.value), term.rounding)
+
+    def is_order_dependent(self, equations: Sequence[Equation]) -> bool:
+        """Whether the equations of one gradient may add up to other bits. Two terms give one sum in either order."""
+        adding = [each for each in equations if each.accumulates]
+        saved = {load: node for node, load in self._loads.items() if node in self._forward.picks}
+        stores = (map_equation(each, lambda part: rewrite(part, saved.get)) for each in adding)  # picks are distinct
+        prover = self._forward.prover
+        return len(adding) > 2 or not all(determined_indices(each, prover).issuperset(each.indices) for each in stores)
 
     def shared(self, node: Expr, term: Term) -> Term:
         """A node's adjoint, as a load if tiles or kernels would each work it out again."""
@@ -139,12 +152,12 @@ class Storage:
         return None
 
     def _in_memory_order(self, indices: tuple[Index, ...]) -> tuple[Index, ...]:
-        """As the first argument has them that has the most of them."""
+        """As the first argument has them that has the most of them. A selection's ranks go last."""
         closest = max(self._accesses, key=lambda each: len(each.axes.intersection(indices)))
         places = {index: place for place, subscript in enumerate(closest.subscripts) for index in subscript.axes}
-        return tuple(
-            sorted(indices, key=lambda index: places.get(index, -1 if index in self._forward.nodes else len(places)))
-        )
+        ranks = {each.rank for each in self._forward.picks.values()}
+        leading = {index: -1 for index in indices if index in self._forward.nodes and index not in ranks}
+        return tuple(sorted(indices, key=lambda index: (leading | places).get(index, len(places))))
 
     def _reuse_output(self, equation: Equation, guards: dict[Expr, Conditions]) -> None:
         """A rounded output serves only for a softmax or its weighted values, as in PyTorch and FlashAttention."""

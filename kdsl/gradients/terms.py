@@ -30,6 +30,7 @@ from kdsl.semantics.expr import (
     loads_in,
     walk,
 )
+from kdsl.semantics.graph import descend
 from kdsl.semantics.guards import Conditions, static_part
 from kdsl.semantics.prover import Prover, facts_of
 
@@ -149,6 +150,7 @@ def guarded(guard: Conditions, value: Expr) -> Expr:
 def summed(term: Term, kept: Iterable[Index], prover: Prover, names: Names, must_know_if_empty: bool) -> Term:
     """The term added up over its other indices. Its guard can also say whether that sum has any points."""
     outer = tuple(index for index in term.indices if index in frozenset(kept))
+    term = _at_picked_points(term, outer, names)
     if not (inner := tuple(index for index in term.indices if index not in outer)):
         return term
     inside: list[Expr] = []
@@ -164,6 +166,24 @@ def summed(term: Term, kept: Iterable[Index], prover: Prover, names: Names, must
     total = replace(domain, body=rounded_operands(body, own.indices, term.rounding))
     result = Term(outer, tuple(each for each in term.guard if each not in inside), product((total, *scales), constant))
     return result.where(_is_not_empty(domain, prover)) if must_know_if_empty else result
+
+
+def _at_picked_points(term: Term, kept: tuple[Index, ...], names: Names) -> Term:
+    """A sum over `k if k == argmax(k: ...)` has one term, which needs no loop."""
+    for place, condition in enumerate(term.guard):
+        match condition:
+            case Op("==", (Index() as index, Reduce("argmax" | "argmin") as pick)) if pick.indices == (index,):
+                if index in term.indices and index not in kept and _needs_no_loop(index, term, place):
+                    guard = (*term.guard[:place], pick >= 0, *term.guard[place + 1 :])
+                    return _at_picked_points(replace(term, guard=guard).substituted({index: pick}, names), kept, names)
+    return term
+
+
+def _needs_no_loop(index: Index, term: Term, place: int) -> bool:
+    """Whether no range or reducer has the index, nor any condition before the one at `place`, which gives its value."""
+    users = descend([term.value, *term.guard], lambda node: node.children if index in node.reach else ())
+    loops = (*(each for each in term.indices if each is not index), *(e for e in users if isinstance(e, Reduce)))
+    return not any(index in each.reach for each in (*loops, *term.guard[:place]))
 
 
 def with_safe_bounds(term: Term, names: Names) -> Term:

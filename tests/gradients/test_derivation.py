@@ -40,10 +40,10 @@ def test_a_relative_bias_over_several_blocks():
         assert disagreement(constructs(), "biases", reference.make_inputs(kernel, case)) is None, case.label
 
 
-def test_only_subscripts_that_cannot_be_inverted_stay_scatters():
+def test_only_subscripts_that_may_collide_stay_scatters():
     forwards = map(constructs().kernel, NAMES)
     scattering = {each.name for each in forwards if any(step.scatters for step in each.derived.steps)}
-    assert scattering == {"gathered", "biases", "sorted_rows"}
+    assert scattering == {"gathered", "biases"}
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
