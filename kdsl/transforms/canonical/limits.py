@@ -116,15 +116,32 @@ def tightest(limits: Iterable[Limit], prover: Prover) -> Range | None:
 
 
 def counted(node: Expr, prover: Prover) -> Expr:
-    """`sum(j if j <= i: 1)` as a difference of limits, where they are all that the predicate says."""
-    if not isinstance(node, Reduce) or node.kind != "sum" or node.body is not ONE or len(node.indices) > 1:
+    """`sum(j if j <= i: 1)` as a difference of limits, where they are all that the predicate says of its last index."""
+    if not isinstance(node, Reduce) or node.kind != "sum" or node.body is not ONE:
         return node
-    limits = limits_of(node, node.indices[0])
+    *outer, index = node.indices
+    conditions = conditions_of(node.predicate)
+    own = [each for each in conditions if index in each.reach or not outer]
+    points = _points_where(index, own, prover)
+    if points is None or points.types != node.types:
+        return node
+    others = build.all_of(each for each in conditions if each not in own)
+    return Reduce("sum", tuple(outer), others, points) if outer else points
+
+
+def _points_where(index: Index, conditions: list[Expr], prover: Prover) -> Expr | None:
+    """A limit that an option lifts, as in `j <= i or not causal`, gives a count for each setting."""
+    for condition in (each for each in conditions if isinstance(each, Op) and each.op == "or"):
+        if lifts := [each for each in condition.args if each.is_static]:
+            rest = [each for each in conditions if each is not condition]
+            limit = build.any_of(each for each in condition.args if each not in lifts)
+            lifted, limited = (_points_where(index, each, prover) for each in (rest, rest + conditions_of(limit)))
+            return None if lifted is None or limited is None else build.select(build.any_of(lifts), lifted, limited)
+    limits = limits_of(Reduce("sum", (index,), build.all_of(conditions), ONE), index)
     bounds = tightest(limits, prover)
-    if bounds is None or not {each.written for each in limits}.issuperset(conditions_of(node.predicate)):
-        return node
-    points = points_in(Index("points", *bounds), prover)
-    return points if points.types == node.types else node
+    if bounds is None or not {each.written for each in limits}.issuperset(conditions):
+        return None
+    return points_in(Index("points", *bounds), prover)
 
 
 def loosened(limit: Limit, is_wanted: Callable[[Limit], bool]) -> Limit | None:
