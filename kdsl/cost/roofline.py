@@ -57,8 +57,12 @@ class _Counter:
         self._case, self._domains = case, Domains(kernel, case)
 
     def traffic(self) -> Traffic:
+        """An output is written whole, if only with zeros."""
         equations = self._domains.equations
-        return Traffic(self._bytes(loads_in(*expressions_of(equations))), self._bytes(e.destination for e in equations))
+        outputs = {each.target for each in equations if each.target.role == "output"}
+        written = sum(self._domains.elements(each) * self._type(each).size for each in outputs)
+        written += self._bytes(each.destination for each in equations if each.target not in outputs)
+        return Traffic(self._bytes(loads_in(*expressions_of(equations))), written)
 
     def _bytes(self, accesses: Iterable[Load]) -> int:
         """Each element that an access can reach counts once."""
