@@ -27,11 +27,11 @@ from kdsl.runtime.trace import Trace, example, varying
 if TYPE_CHECKING:
     from kdsl.runtime.kernel import Kernel
 
-Views = Sequence[Any]  # for each tensor None, or a tuple that ends with its shape and its strides
+Views = Sequence[Any]  # for each tensor None, or its shape and its strides
 _Traced = Callable[[Views], Any]
 _Place = tuple[int, int, int]  # of a number in the views: the tensor, its shape or its strides, and the dimension
 _MOST_TRACES, _MOST_CLASSES = 32, 65536
-_SHAPE, _STRIDES = -2, -1
+_SHAPE, _STRIDES = 0, 1
 _ILLEGAL = (None, None)
 
 

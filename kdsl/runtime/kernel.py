@@ -1,4 +1,4 @@
-"""Dispatch: from a call's arguments to a prepared launch, with one look-up once it is warm."""
+"""Dispatch: from a call's arguments to a prepared launch, with two look-ups once it is warm."""
 
 from __future__ import annotations
 
@@ -34,13 +34,14 @@ from kdsl.runtime.ops import Operator
 
 PACKAGE_FORMAT = 2
 _MOST_WARM_CALLS = 8192
-_NULL = 0.5  # keeps a tensor with no memory apart from every alignment
 _BEYOND_ANY_OFFSET = 2**40  # the address of a tensor whose storage was freed is only its offset
 _address = torch.Tensor.data_ptr
 
 Arguments = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]  # tensors, scalars and options
 _WarmCall = Callable[[Sequence[Any], Sequence[Any]], Any]
-_Family = Callable[[Views, Arguments], _WarmCall]
+_Key = tuple[Any, ...]
+# The calls that differ only in their views: those that are warm, and what prepares another.
+_Family = tuple[dict[_Key, _WarmCall], Callable[[Views, Arguments], _WarmCall]]
 
 
 class Kernel:
@@ -75,8 +76,7 @@ class Kernel:
         self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
         self._siblings: dict[str, Kernel] = {}
         self._pinned: Config | None = None
-        self._warm: dict[tuple[Any, ...], _WarmCall] = {}
-        self._families: dict[tuple[Any, ...], _Family] = {}  # by the same key, without shapes and strides
+        self._families: dict[_Key, _Family] = {}
         self._dispatchers: dict[tuple[Any, ...], Dispatcher] = {}
         self._operator = Operator(self)
         Kernel._all.add(self)
@@ -86,79 +86,62 @@ class Kernel:
     ) -> Any:
         if (is_dynamo_compiling() or is_watched()) and traceable:
             return self._operator.call(tensors, scalars, options)
-        key: tuple[Any, ...] = ()  # stays so only for arguments that will be refused
+        views: list[Any] = []
         try:
-            # All that a check, the choice of configuration or the compiled code depends on.
-            key = (
-                *[
-                    None
-                    if t is None
-                    else (
-                        (_address(t) or _NULL) % 16,  # first, so that it fails before torch.fx records anything
-                        type(t),
-                        t.dtype,
-                        t.device,
-                        t.requires_grad,
-                        t.is_neg(),
-                        t.shape,
-                        t.stride(),
-                    )
-                    for t in tensors
-                ],
-                *map(type, (*scalars, *options)),
-                options,
-                traceable,
-                is_any_autocast_enabled() and autocast.state(),
-                self._may_avoid_atomics and is_deterministic(),
-            )
-            call = self._warm.get(key)
-        except (AttributeError, TypeError, RuntimeError):
-            call = None
+            # All that a check, the choice of configuration or the compiled code depends on, but for the views.
+            facts: list[Any] = [options, traceable, *map(type, scalars), *map(type, options)]
+            for t in tensors:
+                if t is None:
+                    facts.append(None)
+                    views.append(None)
+                else:
+                    at = _address(t)  # first, so that it fails before torch.fx records anything
+                    facts += (at % 16, at < _BEYOND_ANY_OFFSET, type(t), t.dtype, t.device, t.requires_grad, t.is_neg())
+                    views.append((t.shape, t.stride()))
+            casts = is_any_autocast_enabled() and autocast.state()
+            key: _Key | None = (*facts, casts, self._may_avoid_atomics and is_deterministic())
+            family = self._families.get(key)
+        except (AttributeError, TypeError, RuntimeError):  # such arguments are traced or refused
+            key = family = None
+        if family is None:
+            if (symbolic_call := self._symbolic_call((tensors, scalars, options), traceable)) is not None:
+                return symbolic_call(tensors, scalars)
+            family = self._family_of((tensors, scalars, options))
+            if key is not None:
+                self._families[key] = family
+        warm, warm_up = family
+        call = warm.get(sizes := tuple(views))
         if call is None:
-            call = self._warm_up(key, (tensors, scalars, options), traceable)
+            if len(warm) >= _MOST_WARM_CALLS:
+                warm.clear()
+            call = warm[sizes] = warm_up(sizes, (tensors, scalars, options))
         return call(tensors, scalars)
 
-    def _warm_up(self, key: tuple[Any, ...], arguments: Arguments, traceable: bool) -> _WarmCall:
+    def _symbolic_call(self, arguments: Arguments, traceable: bool) -> _WarmCall | None:
         tensors, scalars, options = arguments
-        views = key[: len(tensors)]
-        but_sizes = (*[view and view[:-2] for view in views], *key[len(tensors) :])
-        try:
-            family = self._families.get(but_sizes)
-        except TypeError:
-            key, family = (), None
-        if family is None:
-            if proxies := [each for each in (*tensors, *scalars, *options) if isinstance(each, torch.fx.Proxy)]:
-                return functools.partial(self._operator.call_symbolically, proxies[0].tracer, options=options)
-            if any(map(is_shape_only, tensors)) or (traceable and any(map(has_own_ops, tensors))):
-                return functools.partial(self._operator.call, options=options)
-            family = self._family_of(arguments)
-            if not key:
-                return family(views, arguments)
-            self._families[but_sizes] = family
-        if len(self._warm) >= _MOST_WARM_CALLS:
-            self._warm.clear()
-        call = self._warm[key] = family(views, arguments)
-        return call
+        if proxies := [each for each in (*tensors, *scalars, *options) if isinstance(each, torch.fx.Proxy)]:
+            return functools.partial(self._operator.call_symbolically, proxies[0].tracer, options=options)
+        if any(map(is_shape_only, tensors)) or (traceable and any(map(has_own_ops, tensors))):
+            return functools.partial(self._operator.call, options=options)
+        return None
 
     def _family_of(self, arguments: Arguments) -> _Family:
         tensors, _, options = arguments
         if is_any_autocast_enabled() and (dtypes := autocast.conversions(self.signature, self.multiplied, tensors)):
             converting = functools.partial(self._call_converted, dtypes, options)
-            return lambda *_: converting
+            return {}, lambda *_: converting
         dispatcher = self.dispatcher(self.bind(arguments))
         needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        may_be_freed = any(tensor is not None and _address(tensor) < _BEYOND_ANY_OFFSET for tensor in tensors)
 
-        def warm_call(views: Views, arguments: Arguments) -> _WarmCall:
-            for tensor in arguments[0]:
-                if tensor is not None and _address(tensor) < _BEYOND_ANY_OFFSET and not has_memory(tensor):
-                    self.bind(arguments)  # which refuses it
+        def warm_up(views: Views, arguments: Arguments) -> _WarmCall:
             for observer in Kernel.observers:
                 observer(self, self.bind(arguments), arguments)
             bare = dispatcher.call_for(views)
             call: _WarmCall = RecordedCall(self, bare.values, bare.defaults, bare) if needs_gradient else bare
-            return functools.partial(self._call_checked, call, options) if Kernel.checks else call
+            return functools.partial(self._call_checked, call, options) if Kernel.checks or may_be_freed else call
 
-        return warm_call
+        return {}, warm_up
 
     def dispatcher(self, binding: Binding) -> Dispatcher:
         """For this call, and those that differ from it only in shapes and strides."""
@@ -181,6 +164,8 @@ class Kernel:
     def _call_checked(
         self, call: _WarmCall, options: Sequence[Any], tensors: Sequence[Any], scalars: Sequence[Any]
     ) -> Any:
+        if not all(tensor is None or has_memory(tensor) for tensor in tensors):
+            self.bind((tensors, scalars, options))  # which refuses it
         for check in Kernel.checks:
             check(self, (tensors, scalars, options))
         return call(tensors, scalars)
@@ -224,12 +209,11 @@ class Kernel:
     def forget_warm_calls(cls) -> None:
         for kernel in list(cls._all):
             kernel._families.clear()
-            kernel._warm.clear()
 
     def pin(self, config: Config | None) -> None:
         self._pinned = config
-        for cache in (self._dispatchers, self._families, self._warm):
-            cache.clear()
+        self._dispatchers.clear()
+        self._families.clear()
 
     def arrange(self, named: Mapping[str, Any]) -> Arguments:
         """Arguments by keyword as the groups that a call takes."""

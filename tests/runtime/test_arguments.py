@@ -151,8 +151,8 @@ def test_a_warm_call_notices_a_tensor_that_only_looks_the_same():
     stock().module.softmax(numbers.imag)
     with pytest.raises(TypeError, match="lazily negated"):
         stock().module.softmax(numbers.conj().imag)
-    freed = ones(2, 8)
-    stock().module.softmax(freed)
-    freed.untyped_storage().resize_(0)
-    with pytest.raises(TypeError, match="no memory of its own"):
+    for freed in (ones(2, 8), ones(3, 8)[1:]):  # the second's address is then its offset, which looks aligned
         stock().module.softmax(freed)
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(TypeError, match="no memory of its own"):
+            stock().module.softmax(freed)
