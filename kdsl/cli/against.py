@@ -17,8 +17,11 @@ from kdsl.cli.peer import Inputs, Peer, compare, find_function, peer_of
 from kdsl.cli.prerequisites import with_workloads
 from kdsl.cost.roofline import traffic_of
 from kdsl.diagnostics import error
+from kdsl.reference.cases import changed
 from kdsl.runtime.configs import Config
-from kdsl.semantics import Case, Kernel
+from kdsl.semantics import Case, Kernel, static
+from kdsl.semantics.expr import Index, Size
+from kdsl.transforms.selection import selections_in
 from kdsl.tuning import timing
 from kdsl.tuning.executor import Stopwatch
 from kdsl.tuning.packages import built_kernel
@@ -42,7 +45,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, against: str, 
     program, kernels = specs.load(paths, names)
     kernel = _only_kernel(kernels, against)
     peer, card = peer_of(find_function(against), kernel), _card()
-    cases = with_workloads((kernel,), "bench")[0].cases if card else reference.small_cases(kernel)
+    cases = with_workloads((kernel,), "bench")[0].cases if card else _small_cases(kernel)
     with tuned_package(program, (kernel,), output) as folder, torch.no_grad():
         built = built_kernel(folder, kernel.name)
         outcomes = [_outcome(kernel, built, case, peer, card is not None) for case in cases]
@@ -56,6 +59,21 @@ def run(paths: list[Path], names: list[str] | None, output: Path, against: str, 
 
 def _card() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def _small_cases(kernel: Kernel) -> Sequence[Case]:
+    """With rows no shorter than the ranks that are selected from them, as `torch.topk` demands."""
+    cases = []
+    for case in reference.small_cases(kernel):
+        least: dict[str, int] = {}
+        for selection in selections_in(kernel.equations):
+            row, rank = selection.index.hi, selection.rank
+            ranks = rank.hi if isinstance(rank, Index) else rank + 1
+            if isinstance(row, Size) and ranks.is_static and ranks.is_integer:
+                wanted = static.evaluate(ranks, case.values, case.given)
+                least[row.name] = max(wanted, least.get(row.name, int(case.values[row.name])))
+        cases.append((least and changed(kernel, case, least)) or case)
+    return cases
 
 
 def _only_kernel(kernels: tuple[Kernel, ...], against: str) -> Kernel:

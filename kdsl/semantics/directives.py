@@ -112,7 +112,7 @@ def _check_inputs(names: tuple[tree.Name, ...], forward: Kernel) -> dict[str, Te
     taken = {*forward.gradient_inputs, *(forward.request.inputs if forward.request else ())}
     for name in names:
         if name.text not in inputs or ValueType.F32 not in inputs[name.text].element.value_types:
-            hint = suggest(name.text, inputs, "only floating tensors have gradients")
+            hint = suggest(name.text, inputs, "only floating tensors have gradients; declare a learned scalar as f32[]")
             raise error(f"'{name.text}' is not a floating tensor parameter of '{forward.name}'", name.span, hint)
         if name.text in taken:
             raise error(f"'{name.text}' already has a grad", name.span, "remove it from one line")

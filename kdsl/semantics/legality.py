@@ -8,7 +8,7 @@ from kdsl.semantics import build
 from kdsl.semantics.accesses import reads_of, write_of
 from kdsl.semantics.aliasing import shared_indices
 from kdsl.semantics.body import Body
-from kdsl.semantics.expr import Index, Load, Op, Option, Size, axes_in_order, walk
+from kdsl.semantics.expr import Index, Load, Op, Option, Selection, Size, axes_in_order, walk
 from kdsl.semantics.kernel import Equation, Requirement
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
@@ -73,6 +73,8 @@ def _collision(equation: Equation, index: Index, body: Body) -> SpecError:
             remedy = f"mark '{node.tensor.name}' with {'unique' if in_subscript else 'splits N'} in the signature"
         elif isinstance(node, Op) and node.op == "%" and node in equation.subscripts and index in node.axes:
             remedy = f"keep it from wrapping onto itself: require {show(build.length(index))} <= {show(node.args[1])}"
+        elif isinstance(node, Selection) and node.rank is index:
+            remedy = f"keep its rank within the row: require {show(index.hi)} <= {show(build.length(node.index))}"
     message = f"two values of '{index.name}' may write one element of '{equation.target.name}'"
     return error(message, equation.span, f"use += to accumulate, or {remedy}")
 

@@ -86,6 +86,8 @@ _PHRASES = {
     "len size shape numel": _SIZE,
     "topk kthvalue": "top(j: x[j], r) for the r-th greatest, and argtop(j: x[j], r) for its index",
     "sort argsort": "top(j: x[j], r) or argtop(j: x[j], r), with r over the whole row; negate x for ascending order",
+    "rand rand_like random": "uniform(seed, m, n), with an i64 seed and the element's indices",
+    "bernoulli dropout": "a mask: uniform(seed, m, n) < p, with an i64 seed and the element's indices",
     "range arange": "an index: i < hi or i in lo..hi",
     "T transpose trans permute": "the subscripts in the other order: x[n, m]",
     "reshape flatten": "subscripts such as x[i // C, i % C]",

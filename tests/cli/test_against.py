@@ -24,6 +24,13 @@ kernel exp(x: f32[N]) -> (y: f32[N]):
 
 grad exp
 
+kernel best(x: f32[M, N], const K = 40) -> (y: f32[M, K]):
+    y[m, r] = top(n: x[m, n], r)
+
+workload best some:
+    M = 3
+    N = 10
+
 kernel bump(inout x: f32[N]):
     x[n] = x[n] + 1
 
@@ -38,6 +45,9 @@ import torch
 
 def norm(x, w, eps):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * w, x.argmax(-1)
+
+def best(x, K):
+    return x.topk(K).values
 
 def renamed(hidden, weight, epsilon=1e-6):
     return norm(hidden, weight, epsilon)
@@ -104,6 +114,12 @@ def test_the_same_maths_agrees(kdsl_json, line, device):
     assert set(compared["microseconds"]) == ({"kdsl", "eager", "compiled"} if device == "cuda" else set())
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_small_rows_are_long_enough_for_topk(kdsl_json):
+    status, printed = kdsl_json("bench mine.kspec --against own:best")
+    assert (status, [each["workload"] for each in printed["compared"]]) == (0, ["K=40 M=3 N=40"])
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
@@ -117,7 +133,7 @@ def test_the_same_maths_agrees(kdsl_json, line, device):
         ("own:absent --kernel exp", "has no attribute 'absent'"),
         ("own.py:norm", "give MODULE:FUNCTION"),
         ("own:torch --kernel exp", "own:torch is not a function"),
-        ("own:anew", "pick one with --kernel: norm, exp, bump"),
+        ("own:anew", "pick one with --kernel: norm, exp, best, bump"),
     ],
 )
 def test_a_difference_or_a_mistake_is_named(kdsl, line, expected):

@@ -158,6 +158,7 @@ WRITES = [
     (body("$y[id[i]] = x[i]"), "two values of 'i'", "mark 'id' with unique"),
     (body("$y[i // 2] = x[i]"), "two values of 'i'", "+="),
     (body("$y[(i + 1) % M] = x[i]"), "two values of 'i'", "require N <= M"),
+    (body("for r < M:", "    $y[argtop(n: x[n], r)] = r"), "two values of 'r'", "require M <= N"),
     (body("for i < N, j < 3:", "    $y[2 * i + j] = i + j"), "two values of", "bound"),
     (body("for b < M, t in cu[b]..cu[b + 1]:", "    $y[t] = b"), "two values of 'b'", "splits N"),
     (body("y[i] = 1", "$y[0] = 2"), "line 2 may write one element", "by range or by remainder"),
