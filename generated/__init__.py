@@ -37,6 +37,11 @@ from ._expert_linear import expert_linear
 from ._expert_linear_backward_dw import expert_linear_backward_dw
 from ._expert_linear_backward_dx import expert_linear_backward_dx
 from ._fp8_attention import fp8_attention
+from ._fp8_attention_backward_delta import fp8_attention_backward_delta
+from ._fp8_attention_backward_dq_scale_dk_scale import fp8_attention_backward_dq_scale_dk_scale
+from ._fp8_attention_backward_dv_scale import fp8_attention_backward_dv_scale
+from ._fp8_attention_backward_partial import fp8_attention_backward_partial
+from ._fp8_attention_forward import fp8_attention_forward
 from ._gated_delta_rule import gated_delta_rule
 from ._gated_delta_rule_backward import gated_delta_rule_backward
 from ._gated_experts import gated_experts
@@ -50,7 +55,9 @@ from ._gated_linear_backward_dw import gated_linear_backward_dw
 from ._gated_linear_backward_dx import gated_linear_backward_dx
 from ._gated_linear_forward import gated_linear_forward
 from ._gathered_combine import gathered_combine
+from ._gathered_combine_backward import gathered_combine_backward
 from ._gathered_gated import gathered_gated
+from ._gathered_gated_backward import gathered_gated_backward
 from ._general_paged_attention import general_paged_attention
 from ._general_paged_attention_backward_delta import general_paged_attention_backward_delta
 from ._general_paged_attention_backward_dgain import general_paged_attention_backward_dgain
@@ -174,6 +181,11 @@ __all__ = [
     "expert_linear_backward_dw",
     "expert_linear_backward_dx",
     "fp8_attention",
+    "fp8_attention_backward_delta",
+    "fp8_attention_backward_dq_scale_dk_scale",
+    "fp8_attention_backward_dv_scale",
+    "fp8_attention_backward_partial",
+    "fp8_attention_forward",
     "gated_delta_rule",
     "gated_delta_rule_backward",
     "gated_experts",
@@ -187,7 +199,9 @@ __all__ = [
     "gated_linear_backward_dx",
     "gated_linear_forward",
     "gathered_combine",
+    "gathered_combine_backward",
     "gathered_gated",
+    "gathered_gated_backward",
     "general_paged_attention",
     "general_paged_attention_backward_delta",
     "general_paged_attention_backward_dgain",

@@ -29,6 +29,30 @@ DESCRIPTION = runtime.Description(
             "I + J + I",
         ),
     ),
+    sources=(
+        ("o", ("k", "k_scale", "q", "q_scale", "v", "v_scale")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="fp8_attention_forward",
+        switches=(),
+        upstream=(("o", "do"),),
+        results=(("q_scale", "dq_scale"), ("k_scale", "dk_scale"), ("v_scale", "dv_scale")),
+        steps=(
+            runtime.BackwardStep("fp8_attention_backward_delta", ("q", "k", "v", "q_scale", "k_scale"), ()),
+            runtime.BackwardStep(
+                "fp8_attention_backward_dv_scale",
+                ("q", "k", "v", "q_scale", "k_scale", "v_scale"),
+                (),
+            ),
+            runtime.BackwardStep("fp8_attention_backward_partial", (), ()),
+            runtime.BackwardStep(
+                "fp8_attention_backward_dq_scale_dk_scale",
+                ("q", "k", "v", "v_scale"),
+                (("dq_scale", "want_dq_scale"), ("dk_scale", "want_dk_scale")),
+                read_for=(("q_scale", ("dk_scale",)), ("k_scale", ("dq_scale",))),
+            ),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="stream",

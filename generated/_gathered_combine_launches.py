@@ -25,6 +25,27 @@ DESCRIPTION = runtime.Description(
             ("R * K <= 8192", "it requires R * K <= 8192"),
         ),
     ),
+    sources=(
+        ("y", ("bias", "gate", "w", "x")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="gathered_combine",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x", "dx"), ("w", "dw"), ("gate", "dgate"), ("bias", "dbias")),
+        steps=(
+            runtime.BackwardStep(
+                "gathered_combine_backward",
+                (),
+                (("dx", "want_dx"), ("dw", "want_dw"), ("dgate", "want_dgate"), ("dbias", "want_dbias")),
+                scatters=True,
+                read_for=(
+                    ("x", ("dw", "dgate")), ("w", ("dx", "dgate")), ("gate", ("dx", "dw", "dbias")),
+                    ("bias", ("dgate",)),
+                ),
+            ),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="row",

@@ -25,6 +25,18 @@ DESCRIPTION = runtime.Description(
             ("K <= 2048", "it requires K <= 2048"),
         ),
     ),
+    sources=(
+        ("y", ("w", "x")),
+    ),
+    derived=runtime.DerivedGradient(
+        forward="gathered_gated",
+        switches=(),
+        upstream=(("y", "dy"),),
+        results=(("x", "dx"), ("w", "dw")),
+        steps=(
+            runtime.BackwardStep("gathered_gated_backward", (), (("dx", "want_dx"), ("dw", "want_dw")), scatters=True),
+        ),
+    ),
     variants=(
         runtime.Variant(
             name="row",

@@ -44,363 +44,242 @@ def grouped_routing_backward(
     return KERNEL((dgates, saved_expert, logits, bias, dlogits), (scale,), (K, groups, kept, normalise))
 
 
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_row(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr,
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0", "partial_sum_2_stride_0"])
+def grouped_routing_backward_split_flat_partials(
+    dgates_ptr, saved_expert_ptr, logits_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    r_part_tiles, E, M, split_r,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr,
+    R_SECTORS: tl.constexpr, K: tl.constexpr, ONE_R_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr,
+    EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_part_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    r_part = pid % r_part_tiles
+    if OVERLAP == "prefetch":
+        r_sector = r_part * BLOCK_R + tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
+        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
+        saved_expert_ptrs_2 = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
+        )
+        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else K
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
+        r_mask = (r < K) | EVEN_R
+
+        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
+        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
+
+        # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+        # saved_expert[m, r]]))
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+        )
+        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
+
+        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+        logits_fast_sigmoid = kl.fast_sigmoid(logits)
+        total_acc = tl.where(r_mask, total_acc + dgates * logits_fast_sigmoid, total_acc)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_fast_sigmoid, total_acc_2)
+        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
+        tl.device_assert(
+            in_range,
+            "grouped_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values"
+            " of 'saved_expert'"
+        )
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + r_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, m_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + r_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    tl.store(partial_sum_2_ptrs, total_2, m_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0", "partial_sum_2_stride_0"])
+def grouped_routing_backward_split_flat(
+    dgates_ptr, saved_expert_ptr, logits_ptr, partial_sum_ptr, partial_sum_2_ptr, dlogits_total_ptr,
     scale: tl.float32,
     dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    M,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, dlogits_total_stride_0,
+    dlogits_total_stride_1,
+    r_tiles, E, M, split_r,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_Q: tl.constexpr, kept: tl.constexpr, EVEN_Q: tl.constexpr,
-    BLOCK_G: tl.constexpr, groups: tl.constexpr, EVEN_G: tl.constexpr, BLOCK_Q2: tl.constexpr, EVEN_Q2: tl.constexpr,
-    BLOCK_I: tl.constexpr, ALIGN: tl.constexpr, EVEN_I: tl.constexpr, FULL_I: tl.constexpr, USED_I: tl.constexpr,
-    OVERLAP: tl.constexpr, I_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, E_SECTORS: tl.constexpr,
-    R_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, RANKS_2: tl.constexpr, RANKS_3: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr, BEST_2: tl.constexpr, ALL_RANKS_2: tl.constexpr, BEST_3: tl.constexpr,
-    ALL_RANKS_3: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Each row is read once and held in registers. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dlogits_total."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
-    q = tl.arange(0, BLOCK_Q).to(INT)[None, :, None]
-    q_mask = (q < kept) | EVEN_Q
-    g = tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = (g < groups) | EVEN_G
-    q2 = tl.arange(0, BLOCK_Q2).to(INT)[None, None, :]
-    q2_mask = (q2 < 2) | EVEN_Q2
-    i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-    i_mask = i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    i_mask = (i_mask | EVEN_I | (i < FULL_I)) & (i < USED_I)
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_mask = (r < K) | EVEN_R
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[None, :]
+    r_parts_mask = r_parts < split_r
     if OVERLAP == "prefetch":
-        logits_offset = m * logits_stride_0
-        g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-        i_sector = tl.arange(0, I_SECTORS).to(INT)[None, None, :] * 16
-
-        # let t = g * (E // groups) + i
-        t = g_term + i_sector
-        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + t * logits_stride_1
-        i_sector_test = i_sector < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-        kl.prefetch(logits_ptrs, m_mask & g_mask & i_sector_test)
-        if HAS_BIAS:
-            kl.prefetch(bias_ptr + t * bias_stride_0, g_mask & i_sector_test & (pid_m == 0))
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
-        logits_e_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
-        kl.prefetch(logits_e_ptrs, m_mask & (e_sector < E))
-        if HAS_BIAS:
-            kl.prefetch(bias_ptr + e_sector * bias_stride_0, (e_sector < E) & (pid_m == 0))
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :] * 16
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
+        r_sector = pid_r * BLOCK_R + tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
         saved_expert_ptrs = (
             saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
         )
         kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
     kl.pdl_wait(OVERLAP)
 
-    # let t = g * (E // groups) + i
-    logits_offset = m * logits_stride_0
-    g_term = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)
-    t = g_term + i
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+    saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
+    partial_sum_ptrs = partial_sum_ptr + r_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & r_parts_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + r_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & r_parts_mask)
 
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + t * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-
-    # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-    logits_e_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-    logits_e = tl.load(logits_e_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-    bias_e = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-
-    # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+    # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
     dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
     dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
 
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+    # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+    logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    partial_sum_term = tl.where(r_parts_mask, partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
+    partial_sum_2_term = tl.where(r_parts_mask, partial_sum_2, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
+    t = total_2 + 1e-20
+
+    # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
+    t2 = total * scale / t / t if K > 0 else 0.0
+
+    # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+    dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
+    dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+    dlogits_total = kl.fast_sigmoid(logits)
+    dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    tl.atomic_add(dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["M"])
+def grouped_routing_backward_split_flat_2(
+    dlogits_ptr, dlogits_total_ptr,
+    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
+    E, M,
+    INT: tl.constexpr, BLOCK_M_I1: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_I1: tl.constexpr,
+    PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dlogits."""
+    pid_m_i1 = tl.program_id(0).to(INT)
+    m_i1 = pid_m_i1 * BLOCK_M_I1 + tl.arange(0, BLOCK_M_I1).to(INT)
+    kl.pdl_wait(OVERLAP)
+    m_i1_test = (m_i1 < kl.multiple_of(M * E, ALIGN)) | EVEN_M_I1
+    m_i1_lanes = tl.arange(0, BLOCK_M_I1).to(INT)
+    _, m_i1_tile = kl.peel(m_i1_test, pid_m_i1 * BLOCK_M_I1, m_i1_lanes, 0, kl.multiple_of(M * E, ALIGN), PEEL)
+    dlogits_total = kl.load_row(dlogits_total_ptr + m_i1 * dlogits_total_stride_1, True, m_i1_tile, "")
+
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    dlogits_ptrs = dlogits_ptr + m_i1 * dlogits_stride_1
+    kl.store_row(dlogits_ptrs, dlogits_total.to(T), True, m_i1_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M"])
+def grouped_routing_backward_row_flat(
+    dgates_ptr, saved_expert_ptr, logits_ptr, dlogits_total_ptr,
+    scale: tl.float32,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
+    dlogits_total_stride_0, dlogits_total_stride_1,
+    E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlogits_total."""
+    pid_m = tl.program_id(0).to(INT)
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    r = tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
+    if OVERLAP == "prefetch":
+        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
+        )
+        kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
+    kl.pdl_wait(OVERLAP)
+
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
     saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
     saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-    logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-    logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-    logits_saved_expert = tl.load(
-        logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-    ).to(tl.float32)
-    dlogits = kl.fast_sigmoid(logits_saved_expert)
-    dgates_term = tl.where(r_mask, dgates * dlogits, 0.0)
-    total, total_2 = kl.sum_both(dgates_term, tl.where(r_mask, dlogits, 0.0), 2)
 
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    score = kl.fast_sigmoid(logits)
-    if HAS_BIAS:
-        score += bias
-    keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
-    keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
-    keys = tl.where(i_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST), 2)
-    if RANKS_3 > 0:
-        selected = kl.extract(keys, None, q2, 2, RANKS_3)
-    else:
-        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else q2, 2, (BLOCK_M, BLOCK_G, BLOCK_Q2))
+    # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+    dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
+    dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
 
-    # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-    selected_term = kl.from_order_key(selected >> 32) * tl.where(selected & 1 == 0, 1.0, -1.0)
-    strength = kl.as_scalar_if_one(tl.sum(tl.where(q2_mask, selected_term, 0.0), 2, keep_dims=True))
-    keys = tl.cast(kl.order_key(strength), tl.int64) << 32
-    strength_int = (strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
-    keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST_2, 1), 1)
-    if RANKS_2 > 0:
-        selected = kl.extract(keys, None, q, 1, RANKS_2)
-    else:
-        selected = kl.at_rank(keys_best_of, None if ALL_RANKS_2 else q, 1, (BLOCK_M, BLOCK_Q, 1))
-    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-    selected_term = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-    e_floor_div = kl.floor_div(e, kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN))
-    e_term = tl.where(q_mask, tl.cast((selected_term == e_floor_div).to(INT), INT), kl.lowest(INT))
-    row_max = kl.max(e_term, 1, keep_dims=True)
+    # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+    logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    dlogits_total = kl.fast_sigmoid(logits)
+    dgates_term = tl.where(r_mask, dgates * dlogits_total, 0.0)
+    total, total_2 = kl.sum_both(dgates_term, tl.where(r_mask, dlogits_total, 0.0), 1)
+    t = total_2 + 1e-20
 
-    # let is_open = max(q < kept: argtop(g < groups: strength, q) == e // (E // groups)) > 0
-    is_open = (row_max > 0).to(INT) > 0
+    # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
+    t2 = total * scale / t / t if K > 0 else 0.0
 
-    # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-    score2 = kl.fast_sigmoid(logits_e)
-    if HAS_BIAS:
-        score2 += bias_e
-    keys = tl.where(is_open, score2, float("-inf"))
-    score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
-    keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-    keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, 1, BEST_3), 2)
-    if RANKS > 0:
-        selected = kl.extract(keys, None, r, 2, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, None if ALL_RANKS_3 else r, 2, (BLOCK_M, 1, BLOCK_R))
-
-    # let expert = argtop(e: score2 if is_open else -inf, r)
-    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-    expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t2 = total_2 + 1e-20
-
-    # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-    if normalise:
-        dgate = (-(total * scale / t2 / t2 if K > 0 else 0.0) if 0 < K else 0.0) + dgates * scale / t2
-    else:
-        dgate = dgates * scale
-
-    # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-    # r]]))
-    dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-    dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-    tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
+    # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+    dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
+    dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+    dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    tl.atomic_add(dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed")
     in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
     tl.device_assert(
         in_range,
-        "grouped_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values of"
+        "grouped_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values of"
         " 'saved_expert'"
     )
 
 
 @triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_groups(
-    logits_ptr, bias_ptr, block_maxima_ptr, group_maxima_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0,
-    block_maxima_stride_0, block_maxima_stride_1, block_maxima_stride_2,
-    group_maxima_stride_0, group_maxima_stride_1, group_maxima_stride_2,
-    i_block_tiles, g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_BLOCK: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, EVEN_GROUP: tl.constexpr, BLOCK_IN_GROUP: tl.constexpr, EVEN_IN_GROUP: tl.constexpr,
-    FULL_IN_GROUP: tl.constexpr, USED_IN_GROUP: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    IN_GROUP_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
-):
-    """The maxima of a row's groups show which groups have its best keys. Writes block_maxima, group_maxima."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_block_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None, None]
-    m_mask = m < M
-    pid_g = pid // i_block_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
-    g_mask = g < groups
-    pid_i_block = pid % i_block_tiles
-    pid_i_block_term = pid_i_block * BLOCK_I_BLOCK
-    i_block = pid_i_block_term + tl.arange(0, BLOCK_I_BLOCK).to(INT)[None, None, :, None, None]
-    i_block_mask = i_block < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 256)
-    group = tl.arange(0, BLOCK_GROUP).to(INT)[None, None, None, :, None]
-    group_mask = (group < 16) | EVEN_GROUP
-    in_group = tl.arange(0, BLOCK_IN_GROUP).to(INT)[None, None, None, None, :]
-    in_group_mask = (in_group < 16) | EVEN_IN_GROUP | (in_group < FULL_IN_GROUP)
-    in_group_mask &= in_group < USED_IN_GROUP
-    if OVERLAP == "prefetch":
-        g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        i_block_plus_group = i_block * 16 + group
-        group_term = i_block_plus_group * 16
-        in_group_sector = tl.arange(0, IN_GROUP_SECTORS).to(INT)[None, None, None, None, :] * 16
-
-        # let t = g * (E // groups) + i
-        t = g_term + (group_term + in_group_sector)
-        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        in_group_sector_test = in_group_sector < 16
-        logits_mask = m_mask & g_mask & i_block_mask & group_mask & in_group_sector_test & (t < E)
-        kl.prefetch(logits_ptrs, logits_mask)
-        if HAS_BIAS:
-            bias_mask = g_mask & i_block_mask & group_mask & in_group_sector_test & (t < E)
-            kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    i_block_plus_group = i_block * 16 + group
-    group_term = i_block_plus_group * 16
-    group_plus_in_group = group_term + in_group
-    t = g_term + group_plus_in_group
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits_mask = m_mask & g_mask & i_block_mask & group_mask & in_group_mask & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    bias_mask = g_mask & i_block_mask & group_mask & in_group_mask & (t < E)
-    bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-    mask = group_plus_in_group < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = kl.fast_sigmoid(logits)
-    if HAS_BIAS:
-        score += bias
-    score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    in_group_term = tl.cast(2147483647 - group_plus_in_group, tl.int64) << 1 | score_int
-    score_int64 = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | in_group_term, tl.int64)
-    score_term = tl.where(in_group_mask & mask, score_int64, kl.lowest(tl.int64))
-    row_max = kl.max(score_term, 4, keep_dims=True)
-    row_max_term = tl.where(group_mask, tl.cast(row_max, tl.int64), kl.lowest(tl.int64))
-    row_max_2 = kl.max(row_max_term, 3, keep_dims=True)
-    block_maxima_ptrs = (
-        block_maxima_ptr + m * block_maxima_stride_0 + g * block_maxima_stride_1 + i_block * block_maxima_stride_2
-    )
-    tl.store(block_maxima_ptrs, row_max_2.to(tl.int64), m_mask & g_mask & i_block_mask)
-    group_maxima_ptrs = (
-        group_maxima_ptr + m * group_maxima_stride_0 + g * group_maxima_stride_1
-        + i_block_plus_group * group_maxima_stride_2
-    )
-    tl.store(group_maxima_ptrs, row_max.to(tl.int64), m_mask & g_mask & i_block_mask & group_mask)
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_groups_merge(
-    logits_ptr, bias_ptr, block_maxima_ptr, group_maxima_ptr, best_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0,
-    block_maxima_stride_0, block_maxima_stride_1, block_maxima_stride_2,
-    group_maxima_stride_0, group_maxima_stride_1, group_maxima_stride_2,
-    best_stride_0, best_stride_1, best_stride_2,
-    g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_RANK: tl.constexpr,
-    EVEN_RANK: tl.constexpr, FULL_RANK: tl.constexpr, USED_RANK: tl.constexpr, BLOCK_CANDIDATE: tl.constexpr,
-    EVEN_CANDIDATE: tl.constexpr, BLOCK_CANDIDATE_GROUP: tl.constexpr, EVEN_CANDIDATE_GROUP: tl.constexpr,
-    BLOCK_I_BLOCK: tl.constexpr, EVEN_I_BLOCK: tl.constexpr, FULL_I_BLOCK: tl.constexpr, USED_I_BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, BEST_2: tl.constexpr, HAS_BIAS: tl.constexpr,
-    ALL_RANKS: tl.constexpr,
-):
-    """Merges the partial results. Writes best."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    rank = tl.arange(0, BLOCK_RANK).to(INT)[None, None, :]
-    rank_mask = ((rank < 2) | EVEN_RANK | (rank < FULL_RANK)) & (rank < USED_RANK)
-    candidate = tl.arange(0, BLOCK_CANDIDATE).to(INT)[None, None, :]
-    candidate_mask = (candidate < 32) | EVEN_CANDIDATE
-    candidate_group = tl.arange(0, BLOCK_CANDIDATE_GROUP).to(INT)[None, None, :]
-    candidate_group_mask = (candidate_group < 32) | EVEN_CANDIDATE_GROUP
-    i_block = tl.arange(0, BLOCK_I_BLOCK).to(INT)[None, None, :]
-    i_block_mask = i_block < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 256)
-    i_block_mask = (i_block_mask | EVEN_I_BLOCK | (i_block < FULL_I_BLOCK)) & (i_block < USED_I_BLOCK)
-    kl.pdl_wait(OVERLAP)
-    block_maxima_ptrs = (
-        block_maxima_ptr + m * block_maxima_stride_0 + g * block_maxima_stride_1 + i_block * block_maxima_stride_2
-    )
-    block_maxima = tl.load(block_maxima_ptrs, m_mask & g_mask & i_block_mask, other=0)
-    keys = tl.where(i_block_mask, tl.cast(block_maxima, tl.int64), kl.lowest(tl.int64))
-    candidate_group_term = candidate_group // 16
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST), 2)
-    if RANKS > 0:
-        selected = kl.extract(keys, None, candidate_group_term, 2, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, candidate_group_term, 2, (BLOCK_M, BLOCK_G, BLOCK_CANDIDATE_GROUP))
-    mask = candidate_group_mask & (selected > tl.full((), -9223372036854775808, tl.int64))
-    group_maxima_index = ((~(selected >> 1) & 2147483647).to(INT).to(INT) >> 8) * 16 + candidate_group % 16
-    group_maxima_ptrs = (
-        group_maxima_ptr + m * group_maxima_stride_0 + g * group_maxima_stride_1
-        + group_maxima_index * group_maxima_stride_2
-    )
-    group_maxima_mask = group_maxima_index < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 256) * 16
-    group_maxima_mask = m_mask & g_mask & candidate_group_mask & (group_maxima_index >= 0) & group_maxima_mask
-    group_maxima = tl.load(group_maxima_ptrs, group_maxima_mask, other=0)
-    keys = tl.where(mask, tl.cast(group_maxima, tl.int64), kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST_2), 2)
-    if RANKS > 0:
-        selected = kl.extract(keys, None, candidate // 16, 2, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, candidate // 16, 2, (BLOCK_M, BLOCK_G, BLOCK_CANDIDATE))
-
-    # let t = g * (E // groups) + i
-    mask = candidate_mask & (selected > tl.full((), -9223372036854775808, tl.int64))
-    keys = ((~(selected >> 1) & 2147483647).to(INT).to(INT) >> 4) * 16 + candidate % 16
-    mask &= keys < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    t = g * kl.floor_div(tl.cast(E, INT), groups) + keys
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + m * logits_stride_0 + t * logits_stride_1
-    logits_mask = m_mask & g_mask & candidate_mask & (t >= 0) & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    score = kl.fast_sigmoid(logits)
-    bias_mask = m_mask & g_mask & candidate_mask & (t >= 0) & (t < E)
-    bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-    if HAS_BIAS:
-        score += bias
-    score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    keys = tl.cast(2147483647 - keys, tl.int64) << 1 | score_int
-    keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
-    keys = tl.where(mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 2, (BLOCK_M, BLOCK_G, BEST_2), 2)
-    selected_if_all_ranks = None if ALL_RANKS else rank
-    if RANKS > 0:
-        selected = kl.extract(keys, None, rank, 2, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 2, (BLOCK_M, BLOCK_G, BLOCK_RANK))
-    best_ptrs = best_ptr + m * best_stride_0 + g * best_stride_1 + rank * best_stride_2
-    tl.store(best_ptrs, selected.to(tl.int64), m_mask & g_mask & rank_mask)
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_groups_2(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr, best_ptr,
+def grouped_routing_backward_looped_flat(
+    dgates_ptr, saved_expert_ptr, logits_ptr, dlogits_total_ptr,
     scale: tl.float32,
     dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    best_stride_0, best_stride_1, best_stride_2,
-    M,
+    dlogits_total_stride_0, dlogits_total_stride_1,
+    E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, E: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_Q: tl.constexpr,
-    kept: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_Q2: tl.constexpr, EVEN_Q2: tl.constexpr,
-    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, EVICT: tl.constexpr,
+    normalise: tl.constexpr,
 ):
-    """The maxima of a row's groups show which groups have its best keys. Writes dlogits."""
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :, None] * 16
+        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
         dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
         kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
         saved_expert_ptrs_2 = (
@@ -408,1477 +287,108 @@ def grouped_routing_backward_groups_2(
         )
         kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
     kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    total_acc_2 = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    logits_offset = m * logits_stride_0
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
         r_mask = (r < K) | EVEN_R
 
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
         dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
         dgates = tl.load(dgates_ptrs, m_mask & r_mask)
 
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+        # saved_expert[m, r]]))
         saved_expert_ptrs = (
             saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
         )
         saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
 
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t2 = total_2 + 1e-20
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
-
-        # The key that is wanted lies between low and high.
-        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
-        while kl.any(low_2 < high_2):
-            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
-            weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
-            above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
-            below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
-            for e_start in range(0, E, BLOCK_E):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-                e_mask = (e < E) | EVEN_E
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-                logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-                bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                row_max_acc = tl.full((BLOCK_Q, BLOCK_M, 1, BLOCK_E), kl.lowest(INT), INT)
-                for q_start in range(0, kept, BLOCK_Q):
-                    q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
-                    q_mask = q < kept
-
-                    # The key that is wanted lies between low and high.
-                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
-                    while kl.any(low < high):
-                        pivot = kl.next_pivot(low, high, surplus, deficit)
-                        weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
-                        above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
-                        below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
-                        for g_start in range(0, groups, BLOCK_G):
-                            g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
-                            g_mask = g < groups
-                            strength_acc = tl.zeros((1, BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
-                            for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
-                                q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
-                                q2_mask = (q2 < 2) | EVEN_Q2
-                                best_ptrs = (
-                                    best_ptr + kl.multiple_of(m * best_stride_0 + g * best_stride_1, ALIGN)
-                                    + q2 * best_stride_2
-                                )
-                                best = tl.load(best_ptrs, m_mask & g_mask & q2_mask, other=0)
-
-                                # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                                strength_acc_plus_best = (
-                                    strength_acc + kl.from_order_key(best >> 32) * tl.where(best & 1 == 0, 1.0, -1.0)
-                                )
-                                strength_acc = tl.where(q2_mask, strength_acc_plus_best, strength_acc)
-                            strength = tl.sum(strength_acc, 3, keep_dims=True)
-                            keys = tl.cast(kl.order_key(strength), tl.int64) << 32
-                            strength_int = (
-                                strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
-                            ).to(INT)
-                            keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
-                            keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-                            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_sum = tl.sum(weight, 2, keep_dims=True)
-                        above_min = tl.min(above, 2, keep_dims=True)
-                        below_max = tl.max(below, 2, keep_dims=True)
-                        low, high, surplus, deficit = kl.narrowed_range(
-                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
-                        )
-                    low_test = low == tl.full((), -9223372036854775808, tl.int64)
-                    low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
-                    low_test = low_term == kl.floor_div(e, kl.floor_div(tl.cast(E, INT), groups))
-                    row_max_acc = tl.where(q_mask, kl.maximum(row_max_acc, tl.cast(low_test.to(INT), INT)), row_max_acc)
-                row_max = kl.max(row_max_acc, 0, keep_dims=True)
-
-                # let is_open = max(q < kept: argtop(g < groups: strength, q) == e // (E // groups)) > 0
-                is_open = (row_max > 0).to(INT) > 0
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = kl.fast_sigmoid(logits)
-                if HAS_BIAS:
-                    score2 += bias
-                keys = tl.where(is_open, score2, float("-inf"))
-                score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
-                keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-                keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-                weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            low = tl.sum(weight_2, 3, keep_dims=True)
-            above_min = tl.min(above_2, 3, keep_dims=True)
-            below_max = tl.max(below_2, 3, keep_dims=True)
-            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
-                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
-            )
-
-        # let expert = argtop(e: score2 if is_open else -inf, r)
-        low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(low_test, -1, (~(low_2 >> 1) & 2147483647).to(INT).to(INT))
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        if normalise:
-            dgate = (-(total * scale / t2 / t2 if K > 0 else 0.0) if 0 < K else 0.0) + dgates * scale / t2
-        else:
-            dgate = dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
-        tl.device_assert(
-            in_range,
-            "grouped_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
-            " of 'saved_expert'"
-        )
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_filtered(
-    logits_ptr, bias_ptr, bounds_ptr, candidates_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0,
-    bounds_stride_0, bounds_stride_1, bounds_stride_2,
-    candidates_stride_0, candidates_stride_1,
-    columns_tiles, g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    sets: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
-    USED_COLUMN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_I_FOLD: tl.constexpr, ALIGN: tl.constexpr,
-    COLUMN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, UNROLL_I_FOLD: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes bounds, candidates."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // columns_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None, None]
-    m_mask = m < M
-    pid_g = pid // columns_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None, None]
-    g_mask = g < groups
-    pid_columns = pid % columns_tiles
-    pid_columns_term = pid_columns * BLOCK_COLUMNS
-    columns = pid_columns_term + tl.arange(0, BLOCK_COLUMNS).to(INT)[None, None, None, :, None]
-    columns_mask = columns < sets
-    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, None, :]
-    column_mask = ((column < 256) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
-    if OVERLAP == "prefetch":
-        i_fold_2 = tl.arange(0, BLOCK_I_FOLD).to(INT)[None, :, None, None, None]
-        i_fold_mask_2 = i_fold_2 < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), sets * 256)
-        g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, None, :] * 16
-
-        # let t = g * (E // groups) + i
-        t_2 = g_term + ((i_fold_2 * sets + columns) * 256 + column_sector)
-        logits_ptrs_2 = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t_2 * logits_stride_1
-        column_sector_test = column_sector < 256
-        logits_mask_2 = m_mask & i_fold_mask_2 & g_mask & columns_mask & column_sector_test & (t_2 < E)
-        kl.prefetch(logits_ptrs_2, logits_mask_2)
-        if HAS_BIAS:
-            bias_mask_2 = i_fold_mask_2 & g_mask & columns_mask & column_sector_test & (t_2 < E)
-            kl.prefetch(bias_ptr + t_2 * bias_stride_0, bias_mask_2 & (pid_m == 0))
-    kl.pdl_wait(OVERLAP)
-    row_max_acc = tl.full((BLOCK_M, BLOCK_I_FOLD, BLOCK_G, BLOCK_COLUMNS, BLOCK_COLUMN), kl.lowest(tl.int64), tl.int64)
-    g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    for i_fold_start in tl.range(
-        0,
-        UNROLL_I_FOLD if UNROLL_I_FOLD > 1
-        else kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), sets * 256),
-        BLOCK_I_FOLD, loop_unroll_factor=UNROLL_I_FOLD
-    ):
-        i_fold = i_fold_start + tl.arange(0, BLOCK_I_FOLD).to(INT)[None, :, None, None, None]
-        i_fold_mask = i_fold < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), sets * 256)
-        i_fold_mask |= UNROLL_I_FOLD > 1
-
-        # let t = g * (E // groups) + i
-        columns_plus_column = (i_fold * sets + columns) * 256 + column
-        t = g_term + columns_plus_column
-
-        # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        logits_mask = m_mask & i_fold_mask & g_mask & columns_mask & column_mask & (t < E)
+        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
         logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-        bias_mask = i_fold_mask & g_mask & columns_mask & column_mask & (t < E)
-        bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-        mask = columns_plus_column < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-        score = kl.fast_sigmoid(logits)
-        if HAS_BIAS:
-            score += bias
-        score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-        column_term = tl.cast(2147483647 - columns_plus_column, tl.int64) << 1 | score_int
-        score_int64 = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | column_term, tl.int64)
-        row_max_acc = tl.where(i_fold_mask & mask, kl.maximum(row_max_acc, score_int64), row_max_acc)
-    row_max = kl.max(row_max_acc, 1, keep_dims=True)
-    keys = tl.where(column_mask, tl.cast(row_max, tl.int64), kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 4, (BLOCK_M, 1, BLOCK_G, BLOCK_COLUMNS, BEST), 4)
-    if RANKS > 0:
-        selected = kl.extract(keys, None, kl.ceil_div(tl.cast(2, INT), sets) - 1, 4, RANKS)
-    else:
-        selected = kl.at_rank(
-            keys_best_of, kl.ceil_div(tl.cast(2, INT), sets) - 1, 4, (BLOCK_M, 1, BLOCK_G, BLOCK_COLUMNS, 1)
-        )
-    bounds_ptrs = bounds_ptr + m * bounds_stride_0 + g * bounds_stride_1 + columns * bounds_stride_2
-    tl.store(bounds_ptrs, selected.to(tl.int64), m_mask & g_mask & columns_mask)
-    candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
-    candidates_ptrs = tl.broadcast_to(candidates_ptrs, (BLOCK_M, 1, BLOCK_G, BLOCK_COLUMNS, 1))
-    candidates_mask = m_mask & g_mask & columns_mask & (columns == 0)
-    tl.store(candidates_ptrs, tl.cast(0, INT).to(INT), candidates_mask)
+        logits_fast_sigmoid = kl.fast_sigmoid(logits)
+        total_acc = tl.where(r_mask, total_acc + dgates * logits_fast_sigmoid, total_acc)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_fast_sigmoid, total_acc_2)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
 
+    # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+    t = total_2 + 1e-20
 
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_filtered_2(
-    logits_ptr, bias_ptr, bounds_ptr, marks_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0,
-    bounds_stride_0, bounds_stride_1, bounds_stride_2,
-    marks_stride_0, marks_stride_1, marks_stride_2, marks_stride_3,
-    i_tile_tiles, g_tiles, E, sets, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_TILE: tl.constexpr,
-    lines: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
-    USED_COLUMN: tl.constexpr, BLOCK_LINE: tl.constexpr, EVEN_LINE: tl.constexpr, BLOCK_SET: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_SET: tl.constexpr, FULL_SET: tl.constexpr, USED_SET: tl.constexpr, OVERLAP: tl.constexpr,
-    COLUMN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes marks."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_tile_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None, None]
-    m_mask = m < M
-    pid_g = pid // i_tile_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None, None]
-    g_mask = g < groups
-    pid_i_tile = pid % i_tile_tiles
-    i_tile = pid_i_tile * BLOCK_I_TILE + tl.arange(0, BLOCK_I_TILE).to(INT)[None, None, :, None, None]
-    i_tile_mask = i_tile < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128)
-    column = tl.arange(0, BLOCK_COLUMN).to(INT)[None, None, None, None, :]
-    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
-    line = tl.arange(0, BLOCK_LINE).to(INT)[None, None, None, :, None]
-    line_mask = (line < lines) | EVEN_LINE
-    set = tl.arange(0, BLOCK_SET).to(INT)[None, None, None, None, :]
-    set_mask = ((set < kl.multiple_of(sets, ALIGN)) | EVEN_SET | (set < FULL_SET)) & (set < USED_SET)
-    if OVERLAP == "prefetch":
-        g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        line_term = (i_tile * lines + line) * 128
-        column_sector = tl.arange(0, COLUMN_SECTORS).to(INT)[None, None, None, None, :] * 16
-
-        # let t = g * (E // groups) + i
-        t = g_term + (line_term + column_sector)
-        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        column_sector_test = column_sector < 128
-        logits_mask = m_mask & g_mask & i_tile_mask & line_mask & column_sector_test & (t < E)
-        kl.prefetch(logits_ptrs, logits_mask)
-        if HAS_BIAS:
-            bias_mask = g_mask & i_tile_mask & line_mask & column_sector_test & (t < E)
-            kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
-    kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    line_term = (i_tile * lines + line) * 128
-    t = g_term + (line_term + column)
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits_mask = m_mask & g_mask & i_tile_mask & line_mask & column_mask & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    bias_mask = g_mask & i_tile_mask & line_mask & column_mask & (t < E)
-    bias = tl.load(bias_ptr + t * bias_stride_0, bias_mask) if HAS_BIAS else 0.0
-    bounds_ptrs = bounds_ptr + kl.multiple_of(m * bounds_stride_0 + g * bounds_stride_1, ALIGN) + set * bounds_stride_2
-    bounds = tl.load(bounds_ptrs, m_mask & g_mask & set_mask, other=0)
-    mask = line_mask & (line_term + column < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0))
-    score = kl.fast_sigmoid(logits)
-    if HAS_BIAS:
-        score += bias
-    score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    column_term = tl.cast(2147483647 - (line_term + column), tl.int64) << 1 | score_int
-    bounds_term = tl.where(set_mask, tl.cast(bounds, tl.int64), kl.highest(tl.int64))
-    row_min = kl.min(bounds_term, 4, keep_dims=True)
-    mask &= tl.cast(kl.order_key(score), tl.int64) << 32 | column_term >= row_min
-    total = tl.sum(tl.where(mask, tl.cast((1 << line) + 65536, INT), 0), 3, keep_dims=True)
-    marks_offset = m * marks_stride_0 + g * marks_stride_1
-    marks_ptrs = marks_ptr + kl.multiple_of(marks_offset + i_tile * marks_stride_2, ALIGN) + column * marks_stride_3
-    tl.store(marks_ptrs, total.to(INT), m_mask & g_mask & i_tile_mask & column_mask)
-
-
-@triton.jit
-def grouped_routing_backward_filtered_3(
-    logits_ptr, bias_ptr, marks_ptr, candidates_ptr, candidate_keys_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0,
-    marks_stride_0, marks_stride_1, marks_stride_2, marks_stride_3,
-    candidates_stride_0, candidates_stride_1,
-    candidate_keys_stride_0, candidate_keys_stride_1, candidate_keys_stride_2,
-    i_tile_tiles, g_tiles, E,
-    INT: tl.constexpr, BLOCK_COLUMN: tl.constexpr, EVEN_COLUMN: tl.constexpr, FULL_COLUMN: tl.constexpr,
-    USED_COLUMN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_VISIT: tl.constexpr,
-    groups: tl.constexpr, lines: tl.constexpr, HAS_BIAS: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes candidate_keys."""
-    pid = tl.program_id(0).to(INT)
-    m = pid // i_tile_tiles // g_tiles
-    g = pid // i_tile_tiles % g_tiles
-    i_tile = pid % i_tile_tiles
-    column = tl.arange(0, BLOCK_COLUMN).to(INT)[:, None]
-    column_mask = ((column < 128) | EVEN_COLUMN | (column < FULL_COLUMN)) & (column < USED_COLUMN)
-    kl.pdl_wait(OVERLAP)
-    marks_offset = m * marks_stride_0 + g * marks_stride_1
-    marks_ptrs = marks_ptr + kl.multiple_of(marks_offset + i_tile * marks_stride_2, ALIGN) + column * marks_stride_3
-    marks = tl.load(marks_ptrs, column_mask, other=0).to(INT)
-    visit_hi = marks >> 16
-    visit_end = kl.loop_end(0, visit_hi, column_mask, INT)
-    candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
-    first_slot = kl.claim_slots(candidates_ptrs, marks >> 16)
-    for visit_start in range(0, visit_end, BLOCK_VISIT):
-        visit = visit_start + tl.arange(0, BLOCK_VISIT).to(INT)[None, :]
-        visit_mask = visit < visit_hi
-
-        # let t = g * (E // groups) + i
-        candidate_keys = (i_tile * lines + kl.nth_set_bit(marks, visit)) * 128 + column
-        t = g * kl.floor_div(tl.cast(E, INT), groups) + candidate_keys
-
-        # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        logits = tl.load(logits_ptrs, column_mask & visit_mask & (t >= 0) & (t < E)).to(tl.float32)
-        bias = tl.load(bias_ptr + t * bias_stride_0, column_mask & visit_mask & (t >= 0) & (t < E)) if HAS_BIAS else 0.0
-        candidate_keys_index = first_slot + visit
-        score = kl.fast_sigmoid(logits)
-        if HAS_BIAS:
-            score += bias
-        candidate_keys_ptrs = (
-            candidate_keys_ptr + kl.multiple_of(m * candidate_keys_stride_0 + g * candidate_keys_stride_1, ALIGN)
-            + candidate_keys_index * candidate_keys_stride_2
-        )
-        score_int = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-        candidate_keys = tl.cast(2147483647 - candidate_keys, tl.int64) << 1 | score_int
-        candidate_keys_out = (tl.cast(kl.order_key(score), tl.int64) << 32 | candidate_keys).to(tl.int64)
-        candidate_keys_mask = (
-            candidate_keys_index
-            < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-        )
-        candidate_keys_mask = column_mask & visit_mask & (candidate_keys_index >= 0) & candidate_keys_mask
-        tl.store(candidate_keys_ptrs, candidate_keys_out, candidate_keys_mask)
-
-
-@triton.jit
-def grouped_routing_backward_filtered_4(
-    candidates_ptr, candidate_keys_ptr, runs_ptr,
-    candidates_stride_0, candidates_stride_1,
-    candidate_keys_stride_0, candidate_keys_stride_1, candidate_keys_stride_2,
-    runs_stride_0, runs_stride_1, runs_stride_2,
-    piece_tiles, g_tiles, lines,
-    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, sets: tl.constexpr, E: tl.constexpr, groups: tl.constexpr,
-    BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr,
-    USED_RANK_IN_RUN: tl.constexpr, BLOCK_IN_RUN: tl.constexpr, EVEN_IN_RUN: tl.constexpr, FULL_IN_RUN: tl.constexpr,
-    USED_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_TURN: tl.constexpr, ALIGN: tl.constexpr,
-    RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes runs."""
-    pid = tl.program_id(0).to(INT)
-    m = pid // piece_tiles // g_tiles
-    g = pid // piece_tiles % g_tiles
-    pid_piece = pid % piece_tiles
-    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[:, None, None]
-    piece_mask = (
-        piece
-        < tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 256)
-    )
-    rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, None, :]
-    rank_in_run_mask = (rank_in_run < 256) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
-    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
-    in_run = tl.arange(0, BLOCK_IN_RUN).to(INT)[None, None, :]
-    in_run_mask = ((in_run < 256) | EVEN_IN_RUN | (in_run < FULL_IN_RUN)) & (in_run < USED_IN_RUN)
-    kl.pdl_wait(OVERLAP)
-    candidates = tl.load(candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1).to(INT)
-    turn_hi = tl.maximum(kl.ceil_div(candidates, 256) - piece, 0)
-    turn_hi = tl.cdiv(
-        turn_hi,
-        tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 256)
-    )
-    turn_end = kl.loop_end(0, turn_hi, piece_mask & (rank_in_run < 256), INT)
-    selected_if_all_ranks = None if ALL_RANKS else rank_in_run
-    for turn_start in range(0, turn_end, BLOCK_TURN):
-        turn = turn_start + tl.arange(0, BLOCK_TURN).to(INT)[None, :, None]
-        turn_mask = turn < turn_hi
-        turn_term = (
-            turn
-            * tl.cdiv(
-                tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 256
-            )
-        )
-        piece_term = (turn_term + piece) * 256
-        candidate_keys_index = piece_term + in_run
-        candidate_keys_ptrs = (
-            candidate_keys_ptr + kl.multiple_of(m * candidate_keys_stride_0 + g * candidate_keys_stride_1, ALIGN)
-            + candidate_keys_index * candidate_keys_stride_2
-        )
-        candidate_keys_mask = (
-            candidate_keys_index
-            < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-        )
-        candidate_keys_mask = piece_mask & turn_mask & in_run_mask & candidate_keys_mask
-        candidate_keys = tl.load(candidate_keys_ptrs, candidate_keys_mask, other=0)
-        runs_index = piece_term + rank_in_run
-        mask = in_run_mask & (candidate_keys_index < candidates)
-        keys = tl.where(mask, tl.cast(candidate_keys, tl.int64), kl.lowest(tl.int64))
-        keys_best_of = kl.best_of(keys, 2, (BLOCK_PIECE, BLOCK_TURN, BEST), 2)
-        if RANKS > 0:
-            selected = kl.extract(keys, None, rank_in_run, 2, RANKS)
-        else:
-            selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 2, (BLOCK_PIECE, BLOCK_TURN, BLOCK_RANK_IN_RUN))
-        runs_ptrs = runs_ptr + kl.multiple_of(m * runs_stride_0 + g * runs_stride_1, ALIGN) + runs_index * runs_stride_2
-        runs_mask = (
-            runs_index < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-        )
-        runs_mask = piece_mask & turn_mask & rank_in_run_mask & runs_mask
-        tl.store(runs_ptrs, selected.to(tl.int64), runs_mask)
-
-
-@triton.jit
-def grouped_routing_backward_filtered_5(
-    candidates_ptr, runs_ptr, best_2_ptr,
-    candidates_stride_0, candidates_stride_1,
-    runs_stride_0, runs_stride_1, runs_stride_2,
-    best_2_stride_0, best_2_stride_1, best_2_stride_2,
-    piece_tiles, g_tiles, lines,
-    INT: tl.constexpr, BLOCK_PIECE: tl.constexpr, sets: tl.constexpr, E: tl.constexpr, groups: tl.constexpr,
-    BLOCK_PLACED: tl.constexpr, EVEN_PLACED: tl.constexpr, BLOCK_RUN: tl.constexpr, EVEN_RUN: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_TURN: tl.constexpr, BLOCK_RUNS_FROM: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes best_2."""
-    pid = tl.program_id(0).to(INT)
-    m = pid // piece_tiles // g_tiles
-    g = pid // piece_tiles % g_tiles
-    pid_piece = pid % piece_tiles
-    piece = pid_piece * BLOCK_PIECE + tl.arange(0, BLOCK_PIECE).to(INT)[None, :, None, None, None]
-    piece_mask = (
-        piece
-        < tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 64)
-    )
-    placed = tl.arange(0, BLOCK_PLACED).to(INT)[None, None, None, :, None]
-    placed_mask = (placed < 64) | EVEN_PLACED
-    run = tl.arange(0, BLOCK_RUN).to(INT)[:, None, None, None, None]
-    run_mask = (run < 4) | EVEN_RUN
-    kl.pdl_wait(OVERLAP)
-    candidates = tl.load(candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1).to(INT)
-    turn_hi = tl.maximum(kl.ceil_div(candidates, 64) - piece, 0)
-    turn_hi = tl.cdiv(
-        turn_hi,
-        tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 64)
-    )
-    turn_end = kl.loop_end(0, turn_hi, piece_mask & (placed < 64), INT)
-    runs_from_hi = kl.ceil_div(candidates, 1024)
-    runs_from_end = kl.loop_end(0, runs_from_hi, (placed < 64) & (run < 4), INT)
-    for turn_start in range(0, turn_end, BLOCK_TURN):
-        turn = turn_start + tl.arange(0, BLOCK_TURN).to(INT)[None, None, :, None, None]
-        turn_mask = turn < turn_hi
-        turn_plus_piece = (
-            turn
-            * tl.cdiv(tl.maximum(tl.minimum(3 + 6 * sets, tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)), 1), 64)
-            + piece
-        )
-        runs_index = turn_plus_piece * 64 + placed
-        runs_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_index * runs_stride_2
-        runs_mask = (
-            runs_index < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-        )
-        runs_mask = piece_mask & turn_mask & placed_mask & runs_mask
-        runs = tl.load(runs_ptrs, runs_mask, other=0)
-        total_acc = tl.zeros((BLOCK_RUN, BLOCK_PIECE, BLOCK_TURN, BLOCK_PLACED, BLOCK_RUNS_FROM), INT)
-        for runs_from_start in range(0, runs_from_end, BLOCK_RUNS_FROM):
-            runs_from = runs_from_start + tl.arange(0, BLOCK_RUNS_FROM).to(INT)[None, None, None, None, :]
-            runs_from_mask = runs_from < runs_from_hi
-            run_term = (runs_from * 4 + run) * 256
-            runs_previous_index = run_term + 128 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous = tl.load(runs_previous_ptrs, run_mask & runs_from_mask & runs_previous_mask, other=0)
-            runs_previous_term = (runs_previous > runs).to(INT) * 128
-            runs_previous_index = run_term + runs_previous_term + 64 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT) * 64
-            runs_previous_index = run_term + runs_previous_term + 32 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT) * 32
-            runs_previous_index = run_term + runs_previous_term + 16 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT) * 16
-            runs_previous_index = run_term + runs_previous_term + 8 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT) * 8
-            runs_previous_index = run_term + runs_previous_term + 4 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT) * 4
-            runs_previous_index = run_term + runs_previous_term + 2 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT) * 2
-            runs_previous_index = run_term + runs_previous_term + 1 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            runs_previous_term += (runs_previous > runs).to(INT)
-            runs_previous_index = run_term + runs_previous_term + 1 - 1
-            runs_previous_ptrs = runs_ptr + m * runs_stride_0 + g * runs_stride_1 + runs_previous_index * runs_stride_2
-            runs_previous_mask = (
-                runs_previous_index
-                < kl.ceil_div(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), lines * 128) * lines * 128
-            )
-            runs_previous_mask = run_mask & piece_mask & turn_mask & placed_mask & runs_from_mask & runs_previous_mask
-            runs_previous = tl.load(runs_previous_ptrs, runs_previous_mask, other=0)
-            mask = run_mask & runs_from_mask & (run_term < candidates)
-            total_acc_plus_runs_previous = total_acc + tl.cast(runs_previous_term + (runs_previous > runs).to(INT), INT)
-            total_acc = tl.where(mask, total_acc_plus_runs_previous, total_acc)
-        total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 0, keep_dims=True)
-        best_2_ptrs = best_2_ptr + m * best_2_stride_0 + g * best_2_stride_1 + total * best_2_stride_2
-        runs = tl.load(runs_ptrs, runs_mask, other=0.0)
-        best_2_mask = piece_mask & turn_mask & placed_mask & (runs_index < candidates)
-        tl.store(best_2_ptrs, runs, best_2_mask & (total < 2) & (total >= 0))
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_filtered_6(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr, candidates_ptr, best_2_ptr,
-    scale: tl.float32,
-    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1, candidates_stride_0, candidates_stride_1,
-    best_2_stride_0, best_2_stride_1, best_2_stride_2,
-    M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, E: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_Q: tl.constexpr,
-    kept: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_Q2: tl.constexpr, EVEN_Q2: tl.constexpr,
-    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Programs share each row and list its likely keys, and one selects among those. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
-    m_mask = m < M
-    if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :, None] * 16
-        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
-        saved_expert_ptrs_2 = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
-        )
-        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
-    kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    total_acc_2 = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    logits_offset = m * logits_stride_0
+    # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
+    t2 = total * scale / t / t if K > 0 else 0.0
     for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
         r_mask = (r < K) | EVEN_R
 
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t2 = total_2 + 1e-20
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+        # saved_expert[m, r]]))
         saved_expert_ptrs = (
             saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
         )
         saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
 
-        # The key that is wanted lies between low and high.
-        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
-        while kl.any(low_2 < high_2):
-            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
-            weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
-            above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
-            below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
-            for e_start in range(0, E, BLOCK_E):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-                e_mask = (e < E) | EVEN_E
+        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
+        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
 
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-                logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-                bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                row_max_acc = tl.full((BLOCK_Q, BLOCK_M, 1, BLOCK_E), kl.lowest(INT), INT)
-                for q_start in range(0, kept, BLOCK_Q):
-                    q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
-                    q_mask = q < kept
+        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
-                    # The key that is wanted lies between low and high.
-                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
-                    while kl.any(low < high):
-                        pivot = kl.next_pivot(low, high, surplus, deficit)
-                        weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
-                        above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
-                        below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
-                        for g_start in range(0, groups, BLOCK_G):
-                            g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
-                            g_mask = g < groups
-                            strength_acc = tl.zeros((1, BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
-                            candidates_ptrs = candidates_ptr + m * candidates_stride_0 + g * candidates_stride_1
-                            candidates = tl.load(candidates_ptrs, m_mask & g_mask, other=0).to(INT)
-                            for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
-                                q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
-                                q2_mask = (q2 < 2) | EVEN_Q2
-                                best_2_ptrs = (
-                                    best_2_ptr + kl.multiple_of(m * best_2_stride_0 + g * best_2_stride_1, ALIGN)
-                                    + q2 * best_2_stride_2
-                                )
-                                best_2 = tl.load(best_2_ptrs, m_mask & g_mask & q2_mask, other=0)
-
-                                # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                                best_2_term = tl.where(
-                                    q2 < candidates, best_2, tl.full((), -9223372036854775808, tl.int64)
-                                )
-                                best_2_term = (
-                                    kl.from_order_key(best_2_term >> 32) * tl.where(best_2_term & 1 == 0, 1.0, -1.0)
-                                )
-                                strength_acc = tl.where(q2_mask, strength_acc + best_2_term, strength_acc)
-                            strength = tl.sum(strength_acc, 3, keep_dims=True)
-                            keys = tl.cast(kl.order_key(strength), tl.int64) << 32
-                            strength_int = (
-                                strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
-                            ).to(INT)
-                            keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
-                            keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-                            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_sum = tl.sum(weight, 2, keep_dims=True)
-                        above_min = tl.min(above, 2, keep_dims=True)
-                        below_max = tl.max(below, 2, keep_dims=True)
-                        low, high, surplus, deficit = kl.narrowed_range(
-                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
-                        )
-                    low_test = low == tl.full((), -9223372036854775808, tl.int64)
-                    low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
-                    low_test = low_term == kl.floor_div(e, kl.floor_div(tl.cast(E, INT), groups))
-                    row_max_acc = tl.where(q_mask, kl.maximum(row_max_acc, tl.cast(low_test.to(INT), INT)), row_max_acc)
-                row_max = kl.max(row_max_acc, 0, keep_dims=True)
-
-                # let is_open = max(q < kept: argtop(g < groups: strength, q) == e // (E // groups)) > 0
-                is_open = (row_max > 0).to(INT) > 0
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = kl.fast_sigmoid(logits)
-                if HAS_BIAS:
-                    score2 += bias
-                keys = tl.where(is_open, score2, float("-inf"))
-                score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
-                keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-                keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-                weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            low = tl.sum(weight_2, 3, keep_dims=True)
-            above_min = tl.min(above_2, 3, keep_dims=True)
-            below_max = tl.max(below_2, 3, keep_dims=True)
-            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
-                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
-            )
-
-        # let expert = argtop(e: score2 if is_open else -inf, r)
-        low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(low_test, -1, (~(low_2 >> 1) & 2147483647).to(INT).to(INT))
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        if normalise:
-            dgate = (-(total * scale / t2 / t2 if K > 0 else 0.0) if 0 < K else 0.0) + dgates * scale / t2
-        else:
-            dgate = dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
+        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+        dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
+        dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+        dlogits_total = kl.fast_sigmoid(logits)
+        dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        tl.atomic_add(
+            dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed"
+        )
         in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
         tl.device_assert(
             in_range,
-            "grouped_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
+            "grouped_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values"
             " of 'saved_expert'"
         )
 
 
 @triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_merged(
-    logits_ptr, bias_ptr, runs_2_ptr,
-    logits_stride_0, logits_stride_1, bias_stride_0,
-    runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
-    i_run_tiles, g_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_I_RUN: tl.constexpr,
-    BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr,
-    USED_RANK_IN_RUN: tl.constexpr, BLOCK_I_IN_RUN: tl.constexpr, EVEN_I_IN_RUN: tl.constexpr,
-    FULL_I_IN_RUN: tl.constexpr, USED_I_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    I_IN_RUN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
-    ALL_RANKS: tl.constexpr,
+def grouped_routing_backward_split(
+    dlogits_ptr, dlogits_total_ptr,
+    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
+    i1_tiles, E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_I1: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I1: tl.constexpr, PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Programs sort runs of each row, which are then merged. Writes runs_2."""
+    """Several programs share each row, and their partial results are merged. Writes dlogits."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // i_run_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    pid_m = pid // i1_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    pid_g = pid // i_run_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
-    g_mask = g < groups
-    pid_i_run = pid % i_run_tiles
-    i_run = pid_i_run * BLOCK_I_RUN + tl.arange(0, BLOCK_I_RUN).to(INT)[None, None, :, None]
-    i_run_mask = i_run < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024)
-    rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, None, None, :]
-    rank_in_run_mask = (rank_in_run < 1024) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
-    rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
-    i_in_run = tl.arange(0, BLOCK_I_IN_RUN).to(INT)[None, None, None, :]
-    i_in_run_mask = (i_in_run < 1024) | EVEN_I_IN_RUN | (i_in_run < FULL_I_IN_RUN)
-    i_in_run_mask &= i_in_run < USED_I_IN_RUN
-    if OVERLAP == "prefetch":
-        g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-        i_in_run_sector = tl.arange(0, I_IN_RUN_SECTORS).to(INT)[None, None, None, :] * 16
-
-        # let t = g * (E // groups) + i
-        t = g_term + (i_run * 1024 + i_in_run_sector)
-        logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        i_in_run_sector_test = i_in_run_sector < 1024
-        logits_mask = m_mask & g_mask & i_run_mask & i_in_run_sector_test & (t < E)
-        kl.prefetch(logits_ptrs, logits_mask)
-        if HAS_BIAS:
-            bias_mask = g_mask & i_run_mask & i_in_run_sector_test & (t < E)
-            kl.prefetch(bias_ptr + t * bias_stride_0, bias_mask & (pid_m == 0))
+    pid_i1 = pid % i1_tiles
     kl.pdl_wait(OVERLAP)
-
-    # let t = g * (E // groups) + i
-    g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    i_run_plus_i_in_run = i_run * 1024 + i_in_run
-    t = g_term + i_run_plus_i_in_run
-
-    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-    logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-    logits_mask = m_mask & g_mask & i_run_mask & i_in_run_mask & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
-    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_run_mask & i_in_run_mask & (t < E)) if HAS_BIAS else 0.0
-    mask = i_run_plus_i_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    score = kl.fast_sigmoid(logits)
-    if HAS_BIAS:
-        score += bias
-    keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    keys = tl.cast(2147483647 - i_run_plus_i_in_run, tl.int64) << 1 | keys
-    keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
-    keys = tl.where(i_in_run_mask & mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 3, (BLOCK_M, BLOCK_G, BLOCK_I_RUN, BEST), 3)
-    selected_if_all_ranks = None if ALL_RANKS else rank_in_run
-    if RANKS > 0:
-        selected = kl.extract(keys, None, rank_in_run, 3, RANKS)
-    else:
-        selected = kl.at_rank(
-            keys_best_of, selected_if_all_ranks, 3, (BLOCK_M, BLOCK_G, BLOCK_I_RUN, BLOCK_RANK_IN_RUN)
-        )
-    i_run_plus_rank_in_run = i_run * 1024 + rank_in_run
-    runs_2_ptrs = (
-        runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN)
-        + i_run_plus_rank_in_run * runs_2_stride_2
+    i1_shift = m * dlogits_total_stride_0
+    i1_lanes = tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    dlogits_total_ptrs = (
+        dlogits_total_ptr + (kl.multiple_of(i1_shift, ROW_ALIGN) + pid_i1 * BLOCK_I1 * dlogits_total_stride_1)
+        + i1_lanes * dlogits_total_stride_1
     )
-    rank_in_run_test = i_run_plus_rank_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-    runs_2_mask = m_mask & g_mask & i_run_mask & rank_in_run_mask & rank_in_run_test
-    tl.store(runs_2_ptrs, selected.to(tl.int64), runs_2_mask)
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_test = (i1 < kl.multiple_of(E, ALIGN)) | EVEN_I1
+    i1_shift = i1_shift % PEEL
+    _, i1_tile = kl.peel(i1_test, pid_i1 * BLOCK_I1, i1_lanes, i1_shift, kl.multiple_of(E, ALIGN), PEEL)
+    dlogits_total = kl.load_row(dlogits_total_ptrs, m_mask, i1_tile, "")
 
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_merged_2(
-    runs_2_ptr, merged_ptr,
-    runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
-    merged_stride_0, merged_stride_1, merged_stride_2,
-    sorted_tiles, g_tiles, E, run_bits, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_SORTED: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_SORTED: tl.constexpr, OVERLAP: tl.constexpr,
-):
-    """Programs sort runs of each row, which are then merged. Writes merged."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // sorted_tiles // g_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    pid_g = pid // sorted_tiles % g_tiles
-    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-    g_mask = g < groups
-    pid_sorted = pid % sorted_tiles
-    sorted = pid_sorted * BLOCK_SORTED + tl.arange(0, BLOCK_SORTED).to(INT)[None, None, :]
-    sorted_mask = sorted < kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN)
-    sorted_mask |= EVEN_SORTED
-    kl.pdl_wait(OVERLAP)
-    runs_2_ptrs = (
-        runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN) + sorted * runs_2_stride_2
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    dlogits_ptrs = (
+        dlogits_ptr + (kl.multiple_of(m * dlogits_stride_0, ROW_ALIGN) + pid_i1 * BLOCK_I1 * dlogits_stride_1)
+        + i1_lanes * dlogits_stride_1
     )
-    runs_2_mask = m_mask & g_mask & sorted_mask
-    runs_2 = tl.load(runs_2_ptrs, runs_2_mask, other=0)
-    place = kl.merged_place(
-        runs_2, runs_2_ptrs, runs_2_mask, sorted, 0,
-        kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN), run_bits
-    )
-    merged_ptrs = merged_ptr + m * merged_stride_0 + g * merged_stride_1 + place * merged_stride_2
-    merged_mask = place < kl.multiple_of(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), ALIGN)
-    merged_mask = m_mask & g_mask & sorted_mask & (place >= 0) & merged_mask
-    tl.store(merged_ptrs, tl.load(runs_2_ptrs, runs_2_mask, other=0.0), merged_mask)
+    kl.store_row(dlogits_ptrs, dlogits_total.to(T), m_mask, i1_tile, EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_merged_3(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr, runs_2_ptr, merged_ptr,
-    scale: tl.float32,
-    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    runs_2_stride_0, runs_2_stride_1, runs_2_stride_2,
-    merged_stride_0, merged_stride_1, merged_stride_2,
-    merges, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, E: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_Q: tl.constexpr,
-    kept: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_Q2: tl.constexpr, EVEN_Q2: tl.constexpr,
-    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Programs sort runs of each row, which are then merged. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
-    m_mask = m < M
-    if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :, None] * 16
-        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
-        saved_expert_ptrs_2 = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
-        )
-        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
-    kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    total_acc_2 = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    logits_offset = m * logits_stride_0
-    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t2 = total_2 + 1e-20
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
-
-        # The key that is wanted lies between low and high.
-        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
-        while kl.any(low_2 < high_2):
-            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
-            weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
-            above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
-            below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
-            for e_start in range(0, E, BLOCK_E):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-                e_mask = (e < E) | EVEN_E
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-                logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-                bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                row_max_acc = tl.full((BLOCK_Q, BLOCK_M, 1, BLOCK_E), kl.lowest(INT), INT)
-                for q_start in range(0, kept, BLOCK_Q):
-                    q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
-                    q_mask = q < kept
-
-                    # The key that is wanted lies between low and high.
-                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
-                    while kl.any(low < high):
-                        pivot = kl.next_pivot(low, high, surplus, deficit)
-                        weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
-                        above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
-                        below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
-                        for g_start in range(0, groups, BLOCK_G):
-                            g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
-                            g_mask = g < groups
-                            strength_acc = tl.zeros((1, BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
-                            for q2_start in tl.range(0, 2, BLOCK_Q2, num_stages=STAGES):
-                                q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
-                                q2_mask = (q2 < 2) | EVEN_Q2
-                                runs_2_ptrs = (
-                                    runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN)
-                                    + q2 * runs_2_stride_2
-                                )
-                                runs_2 = tl.load(runs_2_ptrs, m_mask & g_mask & q2_mask, other=0)
-                                merged_ptrs = (
-                                    merged_ptr + kl.multiple_of(m * merged_stride_0 + g * merged_stride_1, ALIGN)
-                                    + q2 * merged_stride_2
-                                )
-                                merged = tl.load(merged_ptrs, m_mask & g_mask & q2_mask, other=0)
-
-                                # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                                q2_test = q2 < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
-                                runs_2_int64 = tl.cast(tl.where(merges & 1 == 0, runs_2, merged), tl.int64)
-                                runs_2_term = tl.where(
-                                    q2_test, runs_2_int64, tl.full((), -9223372036854775808, tl.int64)
-                                )
-                                q2_term = (
-                                    kl.from_order_key(runs_2_term >> 32) * tl.where(runs_2_term & 1 == 0, 1.0, -1.0)
-                                )
-                                strength_acc = tl.where(q2_mask, strength_acc + q2_term, strength_acc)
-                            strength = tl.sum(strength_acc, 3, keep_dims=True)
-                            keys = tl.cast(kl.order_key(strength), tl.int64) << 32
-                            strength_int = (
-                                strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
-                            ).to(INT)
-                            keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
-                            keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-                            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_sum = tl.sum(weight, 2, keep_dims=True)
-                        above_min = tl.min(above, 2, keep_dims=True)
-                        below_max = tl.max(below, 2, keep_dims=True)
-                        low, high, surplus, deficit = kl.narrowed_range(
-                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
-                        )
-                    low_test = low == tl.full((), -9223372036854775808, tl.int64)
-                    low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
-                    low_test = low_term == kl.floor_div(e, kl.floor_div(tl.cast(E, INT), groups))
-                    row_max_acc = tl.where(q_mask, kl.maximum(row_max_acc, tl.cast(low_test.to(INT), INT)), row_max_acc)
-                row_max = kl.max(row_max_acc, 0, keep_dims=True)
-
-                # let is_open = max(q < kept: argtop(g < groups: strength, q) == e // (E // groups)) > 0
-                is_open = (row_max > 0).to(INT) > 0
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = kl.fast_sigmoid(logits)
-                if HAS_BIAS:
-                    score2 += bias
-                keys = tl.where(is_open, score2, float("-inf"))
-                score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
-                keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-                keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-                weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            low = tl.sum(weight_2, 3, keep_dims=True)
-            above_min = tl.min(above_2, 3, keep_dims=True)
-            below_max = tl.max(below_2, 3, keep_dims=True)
-            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
-                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
-            )
-
-        # let expert = argtop(e: score2 if is_open else -inf, r)
-        low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(low_test, -1, (~(low_2 >> 1) & 2147483647).to(INT).to(INT))
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        if normalise:
-            dgate = (-(total * scale / t2 / t2 if K > 0 else 0.0) if 0 < K else 0.0) + dgates * scale / t2
-        else:
-            dgate = dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
-        tl.device_assert(
-            in_range,
-            "grouped_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
-            " of 'saved_expert'"
-        )
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_streamed(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr,
-    scale: tl.float32,
-    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, E: tl.constexpr,
-    EVICT: tl.constexpr, BEST: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr,
-    BLOCK_Q: tl.constexpr, kept: tl.constexpr, BEST_2: tl.constexpr, groups: tl.constexpr, BLOCK_G: tl.constexpr,
-    BLOCK_Q2: tl.constexpr, BEST_3: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, normalise: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Each program reads its rows once, keeping their best keys in registers. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :] * 16
-        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
-        saved_expert_ptrs_2 = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
-        )
-        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
-    kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((BLOCK_M, 1, BLOCK_R), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_M, 1, BLOCK_R), tl.float32)
-    logits_offset = m * logits_stride_0
-    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t2 = total_2 + 1e-20
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
-        best_3 = tl.full((BLOCK_M, 1, BEST), kl.lowest(tl.int64), tl.int64)
-        for e_start in range(0, E, BLOCK_E):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-            e_mask = (e < E) | EVEN_E
-
-            # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-            logits_e_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-            logits_e = tl.load(logits_e_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-            bias_e = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-            row_max_acc = tl.full((BLOCK_M, BLOCK_Q, BLOCK_E), kl.lowest(INT), INT)
-            e_floor_div = kl.floor_div(e, kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN))
-            for q_start in range(0, kept, BLOCK_Q):
-                q = q_start + tl.arange(0, BLOCK_Q).to(INT)[None, :, None]
-                q_mask = q < kept
-                best_2 = tl.full((BLOCK_M, BEST_2, 1), kl.lowest(tl.int64), tl.int64)
-                for g_start in range(0, groups, BLOCK_G):
-                    g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
-                    g_mask = g < groups
-                    strength_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
-                    for q2_start in range(0, 2, BLOCK_Q2):
-                        q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, :]
-                        q2_mask = q2 < 2
-                        best = tl.full((BLOCK_M, BLOCK_G, BEST_3), kl.lowest(tl.int64), tl.int64)
-                        for i_start in tl.range(
-                            0, kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN), BLOCK_I, num_stages=STAGES
-                        ):
-                            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-                            i_mask = (i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)) | EVEN_I
-
-                            # let t = g * (E // groups) + i
-                            t = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN) + i
-
-                            # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-                            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + t * logits_stride_1
-                            logits = tl.load(
-                                logits_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT
-                            ).to(tl.float32)
-                            bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-                            score = kl.fast_sigmoid(logits)
-                            if HAS_BIAS:
-                                score += bias
-                            keys = (score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                            keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
-                            keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
-                            keys = tl.where(i_mask, keys, kl.lowest(tl.int64))
-                            best = kl.merge_best(best, 2, keys, 2)
-                        selected = kl.at_rank(best, q2, 2, (BLOCK_M, BLOCK_G, BLOCK_Q2))
-
-                        # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                        selected_term = kl.from_order_key(selected >> 32) * tl.where(selected & 1 == 0, 1.0, -1.0)
-                        strength_acc = tl.where(q2_mask, strength_acc + selected_term, strength_acc)
-                    strength = tl.sum(strength_acc, 2, keep_dims=True)
-                    keys = tl.cast(kl.order_key(strength), tl.int64) << 32
-                    strength_int = (strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                    keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
-                    keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-                    best_2 = kl.merge_best(best_2, 1, keys, 1)
-                selected = kl.at_rank(best_2, q, 1, (BLOCK_M, BLOCK_Q, 1))
-                selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-                selected_term = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-                row_max_acc_maximum = kl.maximum(row_max_acc, tl.cast((selected_term == e_floor_div).to(INT), INT))
-                row_max_acc = tl.where(q_mask, row_max_acc_maximum, row_max_acc)
-            row_max = kl.max(row_max_acc, 1, keep_dims=True)
-
-            # let is_open = max(q < kept: argtop(g < groups: strength, q) == e // (E // groups)) > 0
-            is_open = (row_max > 0).to(INT) > 0
-
-            # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-            score2 = kl.fast_sigmoid(logits_e)
-            if HAS_BIAS:
-                score2 += bias_e
-            keys = tl.where(is_open, score2, float("-inf"))
-            score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-            e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
-            keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-            keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-            best_3 = kl.merge_best(best_3, 2, keys, 2)
-        selected = kl.at_rank(best_3, r, 2, (BLOCK_M, 1, BLOCK_R))
-
-        # let expert = argtop(e: score2 if is_open else -inf, r)
-        selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        if normalise:
-            dgate = (-(total * scale / t2 / t2 if K > 0 else 0.0) if 0 < K else 0.0) + dgates * scale / t2
-        else:
-            dgate = dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
-        tl.device_assert(
-            in_range,
-            "grouped_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
-            " of 'saved_expert'"
-        )
-
-
-@triton.jit(do_not_specialize=["M"])
-def grouped_routing_backward_looped(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr,
-    scale: tl.float32,
-    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, E: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_Q: tl.constexpr,
-    kept: tl.constexpr, BLOCK_G: tl.constexpr, groups: tl.constexpr, BLOCK_Q2: tl.constexpr, BEST: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Each program loops along its rows. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
-    m_mask = m < M
-    if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :, None] * 16
-        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
-        saved_expert_ptrs_2 = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
-        )
-        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
-    kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    total_acc_2 = tl.zeros((1, BLOCK_M, BLOCK_R, 1), tl.float32)
-    logits_offset = m * logits_stride_0
-    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
-    total = tl.sum(total_acc, 2, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
-
-    # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t2 = total_2 + 1e-20
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let t2 = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
-
-        # The key that is wanted lies between low and high.
-        low_2, high_2, surplus_2, deficit_2 = kl.whole_range(r, (1, BLOCK_M, BLOCK_R, 1), tl.int64)
-        while kl.any(low_2 < high_2):
-            pivot_2 = kl.next_pivot(low_2, high_2, surplus_2, deficit_2)
-            weight_2 = tl.zeros((1, BLOCK_M, BLOCK_R, BLOCK_E), INT)
-            above_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
-            below_2 = tl.full((1, BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
-            for e_start in range(0, E, BLOCK_E):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
-                e_mask = (e < E) | EVEN_E
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                logits_e_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-                logits_e = tl.load(logits_e_ptrs, m_mask & e_mask).to(tl.float32)
-                bias_e = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                row_max_acc = tl.full((BLOCK_Q, BLOCK_M, 1, BLOCK_E), kl.lowest(INT), INT)
-                e_floor_div = kl.floor_div(e, kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN))
-                for q_start in range(0, kept, BLOCK_Q):
-                    q = q_start + tl.arange(0, BLOCK_Q).to(INT)[:, None, None, None]
-                    q_mask = q < kept
-
-                    # The key that is wanted lies between low and high.
-                    low, high, surplus, deficit = kl.whole_range(q, (BLOCK_Q, BLOCK_M, 1, 1), tl.int64)
-                    while kl.any(low < high):
-                        pivot = kl.next_pivot(low, high, surplus, deficit)
-                        weight = tl.zeros((BLOCK_Q, BLOCK_M, BLOCK_G, 1), INT)
-                        above = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.highest(tl.int64), tl.int64)
-                        below = tl.full((BLOCK_Q, BLOCK_M, BLOCK_G, 1), kl.lowest(tl.int64), tl.int64)
-                        for g_start in range(0, groups, BLOCK_G):
-                            g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
-                            g_mask = g < groups
-                            strength_acc = tl.zeros((1, BLOCK_M, BLOCK_G, BLOCK_Q2), tl.float32)
-                            for q2_start in range(0, 2, BLOCK_Q2):
-                                q2 = q2_start + tl.arange(0, BLOCK_Q2).to(INT)[None, None, None, :]
-                                q2_mask = q2 < 2
-                                best = tl.full((1, BLOCK_M, BLOCK_G, BEST), kl.lowest(tl.int64), tl.int64)
-                                for i_start in tl.range(
-                                    0, kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN), BLOCK_I,
-                                    num_stages=STAGES
-                                ):
-                                    i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
-                                    i_mask = (i < kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN)) | EVEN_I
-
-                                    # let t = g * (E // groups) + i
-                                    t = g * kl.multiple_of(kl.floor_div(tl.cast(E, INT), groups), ALIGN) + i
-
-                                    # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
-                                    logits_ptrs = (
-                                        logits_ptr + kl.multiple_of(logits_offset, ALIGN) + t * logits_stride_1
-                                    )
-                                    logits = tl.load(logits_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
-                                    bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_mask) if HAS_BIAS else 0.0
-                                    score = kl.fast_sigmoid(logits)
-                                    if HAS_BIAS:
-                                        score += bias
-                                    keys = (
-                                        score.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
-                                    ).to(INT)
-                                    keys = tl.cast(2147483647 - i, tl.int64) << 1 | keys
-                                    keys = tl.cast(tl.cast(kl.order_key(score), tl.int64) << 32 | keys, tl.int64)
-                                    keys = tl.where(i_mask, keys, kl.lowest(tl.int64))
-                                    best = kl.merge_best(best, 3, keys, 3)
-                                selected = kl.at_rank(best, q2, 3, (1, BLOCK_M, BLOCK_G, BLOCK_Q2))
-
-                                # let strength = sum(q2 < 2: top(i < E // groups: score, q2))
-                                selected_term = (
-                                    kl.from_order_key(selected >> 32) * tl.where(selected & 1 == 0, 1.0, -1.0)
-                                )
-                                strength_acc = tl.where(q2_mask, strength_acc + selected_term, strength_acc)
-                            strength = tl.sum(strength_acc, 3, keep_dims=True)
-                            keys = tl.cast(kl.order_key(strength), tl.int64) << 32
-                            strength_int = (
-                                strength.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648
-                            ).to(INT)
-                            keys = tl.cast(keys | (tl.cast(2147483647 - g, tl.int64) << 1 | strength_int), tl.int64)
-                            keys = tl.where(g_mask, keys, kl.lowest(tl.int64))
-                            weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-                        weight_sum = tl.sum(weight, 2, keep_dims=True)
-                        above_min = tl.min(above, 2, keep_dims=True)
-                        below_max = tl.max(below, 2, keep_dims=True)
-                        low, high, surplus, deficit = kl.narrowed_range(
-                            low, high, surplus, deficit, weight_sum, q, above_min, below_max
-                        )
-                    low_test = low == tl.full((), -9223372036854775808, tl.int64)
-                    low_term = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
-                    row_max_acc_maximum = kl.maximum(row_max_acc, tl.cast((low_term == e_floor_div).to(INT), INT))
-                    row_max_acc = tl.where(q_mask, row_max_acc_maximum, row_max_acc)
-                row_max = kl.max(row_max_acc, 0, keep_dims=True)
-
-                # let is_open = max(q < kept: argtop(g < groups: strength, q) == e // (E // groups)) > 0
-                is_open = (row_max > 0).to(INT) > 0
-
-                # let score2 = sigmoid(logits[m, e]) + (bias[e] ?? 0.0)
-                score2 = kl.fast_sigmoid(logits_e)
-                if HAS_BIAS:
-                    score2 += bias_e
-                keys = tl.where(is_open, score2, float("-inf"))
-                score2_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                e_term = tl.cast(2147483647 - e, tl.int64) << 1 | score2_int
-                keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-                keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-                weight_2, above_2, below_2 = kl.add_sides(weight_2, above_2, below_2, keys, 1, pivot_2)
-            low = tl.sum(weight_2, 3, keep_dims=True)
-            above_min = tl.min(above_2, 3, keep_dims=True)
-            below_max = tl.max(below_2, 3, keep_dims=True)
-            low_2, high_2, surplus_2, deficit_2 = kl.narrowed_range(
-                low_2, high_2, surplus_2, deficit_2, low, r, above_min, below_max
-            )
-
-        # let expert = argtop(e: score2 if is_open else -inf, r)
-        low_test = low_2 == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(low_test, -1, (~(low_2 >> 1) & 2147483647).to(INT).to(INT))
-
-        # let dgate = dgates[m, r] * scale / t2 + (-sum(r: t3) if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        if normalise:
-            dgate = (-(total * scale / t2 / t2 if K > 0 else 0.0) if 0 < K else 0.0) + dgates * scale / t2
-        else:
-            dgate = dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < E)
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
-        tl.device_assert(
-            in_range,
-            "grouped_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
-            " of 'saved_expert'"
-        )
-
-
-KERNEL = runtime.Kernel(grouped_routing_backward, DESCRIPTION, digest="ef98b625991f")
+KERNEL = runtime.Kernel(grouped_routing_backward, DESCRIPTION, digest="d3927f938e79")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_backward",
-    digest="ef98b625991f",
+    digest="d3927f938e79",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -16,7 +16,7 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("saved_expert", "i32", ("M", "K")),
             runtime.Tensor("logits", "T", ("M", "E")),
             runtime.Tensor("bias", "f32", ("E",), optional=True),
-            runtime.Tensor("dlogits", "T", ("M", "E"), role="output", cleared="M * K != M * E"),
+            runtime.Tensor("dlogits", "T", ("M", "E"), role="output"),
         ),
         scalars=(
             runtime.Scalar("scale", "f32", default="1.0"),
@@ -34,528 +34,1067 @@ DESCRIPTION = runtime.Description(
             ("2 * groups <= E", "it requires 2 * groups <= E"),
             ("K <= E and E <= 1024", "it requires K <= E and E <= 1024"),
             ("groups != 0 and E % groups == 0", "it requires groups != 0 and E % groups == 0"),
-            ("E // groups <= 2147483648", "'top' takes at most 2 ** 31 values of 'i'"),
-            ("groups <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'g'"),
-            ("E <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'e'"),
         ),
         magnitudes=(
             "abs(K)",
-            "abs(kept)",
-            "abs(groups)",
-            "abs(E // groups)",
         ),
     ),
     variants=(
         runtime.Variant(
-            name="row",
-            digest="7727c3c6d694",
-            applies=(
-                "next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-            ),
-            preferred=(
-                "max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) *"
-                " next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384"
-            ),
+            name="split_flat",
+            digest="649fff4f91ed",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="M < 4 * gpu.sms and K > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                        " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)))"
-                    ),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
                     alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E)), gpu.tile // 2 //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))))"
-                        ),
-                        (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                            " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) *"
-                            " next_power_of_2(E))))"
-                        ),
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
                     ),
+                ),
+                runtime.Knob(
+                    "split.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m_i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
                     alternatives=(
-                        "fit(16, launch.elements // 512)",
                         "fit(32, launch.elements // 1024)",
                     ),
                 ),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(min(M * K, M * E) * bytes_of(T)) <= rate.l2_bytes else 'default'",
-                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
-                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m * next_power_of_2(groups) *"
-                        " cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                        " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                        " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                        " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+                        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
+                        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " float(min(M * groups * (E // groups) + M * E + M * K, M * E) * bytes_of(T)) +"
-                " (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) + estimate.part0 +"
-                " estimate.part0 + (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part1 *"
-                " estimate.part38 / rate.clock, estimate.part63,"
-                " (estimate.part64 * (estimate.part65 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part27)) * estimate.part55 + log2(float(estimate.part43)) *"
-                " 1.0 + log2(float(estimate.part21)) * estimate.part58 + log2(float(estimate.part49)) * 1.0 +"
-                " log2(float(min(config.warps * gpu.warp_size, estimate.part19))) * 4.0 + log2(float(estimate.part32))"
-                " * 1.0 + log2(float(estimate.part32)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part62 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part38) +"
-                " max(estimate.part64 * estimate.part65 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part66) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part38 / rate.clock + estimate.part63 + estimate.part66))"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
+                " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
+                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
+                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part39 + estimate.part44)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
+                " float(estimate.part2 * bytes_of(T)) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part63, estimate.part71,"
+                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0 + log2(float(estimate.part57)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part70 * estimate.part43 + estimate.part62) +"
+                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part63 + estimate.part71 + estimate.part74)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part75 * max(1.0 - estimate.part4 / max(estimate.part75, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part86, estimate.part90,"
+                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part89 * estimate.part43 + estimate.part85) +"
+                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part86 + estimate.part90 + estimate.part93))"
             ),
             terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("stride2.partial_sum", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                ("estimate.part3", "float(split.r * M * 4)"),
                 (
-                    "launch.elements",
+                    "estimate.part4",
                     (
-                        "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(groups) *"
-                        " next_power_of_2(E // groups), next_power_of_2(2) * tile.m * next_power_of_2(groups),"
-                        " next_power_of_2(kept) * tile.m * next_power_of_2(E))"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part0", "float(M * K * 4)"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "float(max(E // groups, 1))"),
-                ("estimate.part3", "1.0 * estimate.part2 * float(max(groups, 1))"),
-                ("estimate.part4", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part5", "estimate.part3 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part6", "max(1.0, estimate.part4 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
+                ("estimate.part6", "tiles(M, tile.m) * tiles(split.r, 1)"),
+                ("estimate.part7", "float(cdiv(cdiv(K, tile.r), split.r))"),
+                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
                 (
-                    "estimate.part7",
-                    "estimate.part2 * (float(max(groups, 1)) if estimate.part2 >= float(E // groups) else 1.0)",
+                    "estimate.part11",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
                 ),
-                ("estimate.part8", "1.0 * float(max(E, 1))"),
-                ("estimate.part9", "estimate.part8 * estimate.part4 * float(bytes_of(T))"),
-                ("estimate.part10", "1.0 * float(max(K, 1)) * estimate.part4"),
-                ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part12", "gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part14",
                     (
-                        "min(min(estimate.part13 if estimate.part11"
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part15", "gcd(16, stride1.dgates, M) < 16"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                        " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part17", "gcd(16, stride2.dgates, K) < 16"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part19", "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part20",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
+                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))"),
+                ("estimate.part22", "float(cdiv(tile.r, estimate.part21) * estimate.part20)"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part15", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(estimate.part14, min(min(estimate.part13 if estimate.part15 < 16"
-                        " else estimate.part15, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E // groups)))"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                        " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                        " else next_power_of_2(E // groups)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part16, min(max(tile.m * next_power_of_2(K), tile.m *"
-                        " next_power_of_2(groups) * next_power_of_2(E // groups), next_power_of_2(2) * tile.m *"
-                        " next_power_of_2(groups), next_power_of_2(kept) * tile.m * next_power_of_2(E)),"
-                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part19", "cdiv(next_power_of_2(E // groups), estimate.part18)"),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(cdiv(max(E // groups, 1), estimate.part17) * estimate.part17,"
-                        " min(config.warps * gpu.warp_size, estimate.part19))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(next_power_of_2(groups), cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(E // groups)))"
-                    ),
-                ),
-                ("estimate.part22", "estimate.part20 * cdiv(next_power_of_2(groups), estimate.part21)"),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part18,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
                 (
                     "estimate.part24",
+                    "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part25", "gcd(16, stride1.saved_expert, M) < 16"),
+                ("estimate.part26", "gcd(16, stride2.saved_expert, K) < 16"),
+                (
+                    "estimate.part27",
                     (
-                        "min(min(estimate.part13 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E // groups))"
+                        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part28",
                     (
-                        "max(estimate.part14, min(min(estimate.part13 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
+                        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " estimate.part24 * estimate.part22 +"
+                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) *"
+                        " estimate.part20) + fitted.nest_registers * estimate.part22)"
                     ),
                 ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
-                    ),
-                ),
-                ("estimate.part27", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
-                ("estimate.part28", "cdiv(cdiv(max(E, 1), estimate.part26) * estimate.part26, estimate.part27)"),
-                (
-                    "estimate.part29",
-                    (
-                        "min(min(estimate.part13 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E))"
-                    ),
-                ),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part30",
                     (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part31",
-                    (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
-                    ),
-                ),
-                ("estimate.part32", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
-                (
-                    "estimate.part33",
-                    "cdiv(cdiv(max(K, 1), estimate.part31) * estimate.part31, estimate.part32) * estimate.part23",
-                ),
+                ("estimate.part31", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "config.stages if estimate.part19 > 1 else 1"),
                 (
                     "estimate.part34",
                     (
-                        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
-                (
-                    "estimate.part35",
-                    (
-                        "max(min(min(estimate.part13 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part13 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
+                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
                 (
                     "estimate.part36",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part22 * estimate.part23) +"
-                        " ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part22)"
-                        " if given.bias else 0.0) + (float(bytes_of(T)) / 4.0 if estimate.part25 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part28 * estimate.part23) +"
-                        " ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) * float(estimate.part28)"
-                        " if given.bias else 0.0) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part33) + (float(bytes_of(T)) / 4.0 if estimate.part34 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part33) +"
-                        " (1.0 if estimate.part35 > 1 else fitted.nest_scalar_registers) * float(estimate.part33) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part22 * estimate.part23, estimate.part22,"
-                        " estimate.part28 * estimate.part23, estimate.part28, estimate.part33))) + 1.0"
+                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part37",
-                    "min(min(estimate.part36, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    (
+                        "float(estimate.part20) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part19)))) +"
+                        " (fitted.nest_across_warps if estimate.part21 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part19)) else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, estimate.part7 *"
-                        " (estimate.part4 if estimate.part7 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part3 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0 + estimate.part9 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part6, float(max(E, 1)) *"
-                        " (estimate.part4 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.dgates == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part4 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 * float(bytes_of(T))"
-                        " * (1.0 + fitted.nest_load_run / (estimate.part6 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part4 if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part4 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part4 if stride2.dlogits == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part36 - estimate.part37) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part18)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part20, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0) + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
                     ),
                 ),
-                ("estimate.part39", "normalise and 0 < K and K > 0"),
-                ("estimate.part40", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part41", "next_power_of_2(max(min(K, E), 1))"),
+                (
+                    "estimate.part39",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part33 - 1) *"
+                        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part42",
                     (
-                        "(log2(float(estimate.part41)) * (log2(float(estimate.part41)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part41)) + 1.0 if next_power_of_2(E) > estimate.part41 else 0.0)) *"
-                        " max(float(estimate.part41) / float(next_power_of_2(E)), 1.0)"
+                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 * (0.0 / estimate.part41)"
+                    ),
+                ),
+                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part44", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part46", "float(min(M * split.r, split.r * M) * 4)"),
+                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)"),
+                ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
+                ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part52",
                     (
-                        "min(next_power_of_2(kept), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
-                        " next_power_of_2(E)))"
+                        "max(min(min(estimate.part51 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part51 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part44", "estimate.part23 * cdiv(next_power_of_2(kept), estimate.part43)"),
-                ("estimate.part45", "cdiv(next_power_of_2(groups), estimate.part21) * estimate.part23"),
-                ("estimate.part46", "max(kept, 1) if kept <= 16 else 0"),
-                ("estimate.part47", "next_power_of_2(max(min(kept, groups), 1))"),
-                (
-                    "estimate.part48",
-                    (
-                        "(log2(float(estimate.part47)) * (log2(float(estimate.part47)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part47)) + 1.0 if next_power_of_2(groups) > estimate.part47 else 0.0))"
-                        " * max(float(estimate.part47) / float(next_power_of_2(groups)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part49",
-                    (
-                        "min(next_power_of_2(2), cdiv(config.warps * gpu.warp_size * estimate.part18, tile.m *"
-                        " next_power_of_2(groups)))"
-                    ),
-                ),
-                ("estimate.part50", "estimate.part45 * cdiv(next_power_of_2(2), estimate.part49)"),
-                ("estimate.part51", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part52", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33)"),
                 (
                     "estimate.part53",
                     (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
+                        "max(min(estimate.part52, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part54", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part18))"),
+                (
+                    "estimate.part54",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part53, tile.r)))",
+                ),
                 (
                     "estimate.part55",
-                    (
-                        "float(estimate.part40 * 2) if estimate.part40 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part42 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
-                    ),
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part53))) * estimate.part54",
                 ),
                 (
                     "estimate.part56",
-                    "min(next_power_of_2(kept), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(E)))",
-                ),
-                (
-                    "estimate.part57",
-                    "min(next_power_of_2(groups), cdiv(gpu.warp_size * estimate.part18, next_power_of_2(E // groups)))",
-                ),
-                (
-                    "estimate.part58",
                     (
-                        "float(estimate.part46 * 2) if estimate.part46 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part48 /"
-                        " log2(float(max(next_power_of_2(groups), 2)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part34)"
                     ),
                 ),
                 (
-                    "estimate.part59",
-                    "min(next_power_of_2(2), cdiv(gpu.warp_size * estimate.part18, tile.m * next_power_of_2(groups)))",
+                    "estimate.part57",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part53, tile.m))",
                 ),
-                ("estimate.part60", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part18))"),
+                ("estimate.part58", "estimate.part54 * cdiv(next_power_of_2(split.r), estimate.part57)"),
+                (
+                    "estimate.part59",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part36)"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(estimate.part51 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part51 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
                 (
                     "estimate.part61",
                     (
-                        "float(estimate.part23) * (fitted.nest_shuffle * log2(float(estimate.part60)) +"
-                        " (fitted.nest_across_warps if estimate.part32 > estimate.part60 else 0.0)) * 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + estimate.part24 * float(estimate.part55) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part55, estimate.part58))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part62",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part23 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part39 else 0)) + estimate.part33 *"
-                        " (30 + (11 if normalise else 0) + (3 if estimate.part39 else 0))) +"
-                        " float(estimate.part28 * estimate.part23) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part40) if estimate.part40 > 0"
-                        " else fitted.select_exchange * estimate.part42) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part28 * 24) + float(estimate.part28 * estimate.part23 *"
-                        " cdiv(next_power_of_2(kept), estimate.part43) * 4) + 0.0 + float(estimate.part44 * 6) +"
-                        " float(estimate.part45) * (0.0 +"
-                        " (0.0 + (fitted.select_extract * float(estimate.part46) if estimate.part46 > 0"
-                        " else fitted.select_exchange * estimate.part48) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 0.0)) + float(cdiv(next_power_of_2(groups), estimate.part21) * 4) +"
-                        " float(estimate.part50 * 11) + 0.0 + float(estimate.part22 * estimate.part23) *"
-                        " (0.0 + (0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) + float(estimate.part20 * 3) +"
-                        " float(estimate.part22 * 2)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part22 * estimate.part23, estimate.part16)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22, estimate.part24)) +"
-                        " (0.0 if min(estimate.part24, cdiv(next_power_of_2(E // groups) * next_power_of_2(groups),"
-                        " config.warps * gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22))) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part28 * estimate.part23, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, cdiv(next_power_of_2(E) * tile.m, config.warps *"
-                        " gpu.warp_size)) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28 * estimate.part23))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part28, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part18 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part28))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part51) == estimate.part18 else estimate.part52)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part34)) +"
-                        " (0.0 if min(estimate.part34, estimate.part51) == 0 else estimate.part52)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part33, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, estimate.part51) == estimate.part18 else estimate.part52)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33, estimate.part53)) +"
-                        " (0.0 if min(estimate.part53, estimate.part51) == 0 else estimate.part52)) / 1.0) +"
-                        " (0.0 + float(estimate.part33) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54)) +"
-                        " (fitted.nest_across_warps if estimate.part27 > estimate.part54 else 0.0)) * estimate.part55"
-                        " + float(estimate.part28 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part56)) +"
-                        " (fitted.nest_across_warps if estimate.part43 > estimate.part56 else 0.0)) * 1.0 +"
-                        " float(estimate.part44) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part57 else 0.0)) * estimate.part58"
-                        " + float(estimate.part45) * (fitted.nest_shuffle * log2(float(estimate.part59)) +"
-                        " (fitted.nest_across_warps if estimate.part49 > estimate.part59 else 0.0)) * 1.0 +"
-                        " float(estimate.part50) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, estimate.part19))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part19) >"
-                        " min(gpu.warp_size, estimate.part19) else 0.0)) * 4.0 + estimate.part61 + estimate.part61) +"
-                        " 0.0))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
+                        " estimate.part13 + estimate.part10 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part63", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / rate.clock"),
+                ("estimate.part64", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
+                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
+                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
+                (
+                    "estimate.part67",
+                    (
+                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part68", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part53, tile.m))"),
+                (
+                    "estimate.part69",
+                    (
+                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
+                        " (fitted.nest_across_warps if estimate.part57 > estimate.part68 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part70",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part62 /"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 *"
+                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part55 *"
+                        " (24 + (9 if normalise else 0)) + estimate.part58 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, estimate.part32) == estimate.part53 else estimate.part66)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
+                        " (0.0 + estimate.part69 + estimate.part69) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part70 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part72",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part5 + (estimate.part3 * 4.0 if given.bias else 0.0) +"
-                        " estimate.part9 + (estimate.part8 * 4.0 if given.bias else 0.0) + estimate.part10 * 4.0 +"
-                        " estimate.part10 * float(bytes_of(T)) + estimate.part10 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
+                        " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part65", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part66", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
+                ("estimate.part73", "0.0 + 1.0 * (2.0 / estimate.part41)"),
+                ("estimate.part74", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75", "float(M * E * 4)"),
+                ("estimate.part76", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part77",
+                    (
+                        "estimate.part76 if gcd(16, M * E) < estimate.part76 and tile.m_i1 >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part78", "tiles(M * E + (estimate.part77 - 1), tile.m_i1)"),
+                ("estimate.part79", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
+                (
+                    "estimate.part80",
+                    (
+                        "min(max(1 if estimate.part77 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part81",
+                    (
+                        "max(min(min(estimate.part80, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
+                        " min(estimate.part77, 4))"
+                    ),
+                ),
+                ("estimate.part82", "max(min(estimate.part81, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part83",
+                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part82)))",
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part83) + 0.0 + fitted.nest_registers * float(estimate.part83)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part79 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part79 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part79 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part79 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part84 - min(min(estimate.part84, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part86", "float(cdiv(estimate.part78, gpu.sms)) * estimate.part85 / rate.clock"),
+                ("estimate.part87", "fitted.nest_peeled * float(estimate.part83) if estimate.part77 > 1 else 0.0"),
+                (
+                    "estimate.part88",
+                    (
+                        "max(min(min(estimate.part80, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+                        " min(estimate.part77, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part83) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part81)) +"
+                        " estimate.part87) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part88))"
+                        " + estimate.part87 + (0.0 if min(estimate.part88,"
+                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part82"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part83))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "float(cdiv(estimate.part78, gpu.sms) * config.warps * gpu.warp_size) * estimate.part89 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "max(float(cdiv(estimate.part78, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part84, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part79 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part92", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part93", "float(estimate.part78) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.m_i1 <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
+                "split.r <= next_power_of_2(cdiv(K, tile.r))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "grouped_routing_backward_split_flat_partials",
+                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.r, 1)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                            " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1"
+                        ),
+                        "tile.r",
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        "tiles(K, tile.r) == split.r",
+                        "config.stages if gpu.capability > 0 else 1",
+                        "divides(tile.r, K)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split_flat",
+                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(K, tile.r)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "K",
+                        "divides(tile.r, K)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_i1",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_i1, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row_flat",
+            digest="bc370ee541ae",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="max(next_power_of_2(K), 1) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+            knobs=(
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
+                            " gpu.tile // 2 // next_power_of_2(K)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m_i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(K, 1),"
+                        " cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
+                " * estimate.part18 / rate.clock, estimate.part26,"
+                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part25 * estimate.part30 + estimate.part18) +"
+                " max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part18 / rate.clock + estimate.part26 + estimate.part31)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part32 * max(1.0 - estimate.part3 / max(estimate.part32, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part43, estimate.part47,"
+                " (estimate.part48 * (estimate.part49 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part46 * estimate.part30 + estimate.part42) +"
+                " max(estimate.part48 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part50) + fitted.nest_not_overlapped *"
+                " (estimate.part43 + estimate.part47 + estimate.part50))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m_i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                (
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
+                        " else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part8, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        " next_power_of_2(K))))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(cdiv(max(K, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
+                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
+                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13)) + 1.0"
+                    ),
+                ),
+                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part18",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
+                        " else 1.0), float(max(K, 1)) * (estimate.part5"
+                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19", "normalise and 0 < K and K > 0"),
+                ("estimate.part20", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
+                (
+                    "estimate.part24",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part23 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part19 else 0)) + estimate.part13 *"
+                        " (24 + (11 if normalise else 0) + (3 if estimate.part19 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part10 else estimate.part21)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part20) == 0 else estimate.part21)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
+                        " (0.0 + estimate.part24 + estimate.part24) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part4 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part16, 255.0), estimate.part17), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
+                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part29", "0.0 + 1.0 * (2.0 / estimate.part28)"),
+                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "float(M * E * 4)"),
+                ("estimate.part33", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part34",
+                    (
+                        "estimate.part33 if gcd(16, M * E) < estimate.part33 and tile.m_i1 >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part35", "tiles(M * E + (estimate.part34 - 1), tile.m_i1)"),
+                ("estimate.part36", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
+                (
+                    "estimate.part37",
+                    (
+                        "min(max(1 if estimate.part34 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(min(min(estimate.part37, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
+                        " min(estimate.part34, 4))"
+                    ),
+                ),
+                ("estimate.part39", "max(min(estimate.part38, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part40",
+                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part39)))",
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part40) + 0.0 + fitted.nest_registers * float(estimate.part40)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part17)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part43", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part42 / rate.clock"),
+                ("estimate.part44", "fitted.nest_peeled * float(estimate.part40) if estimate.part34 > 1 else 0.0"),
+                (
+                    "estimate.part45",
+                    (
+                        "max(min(min(estimate.part37, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+                        " min(estimate.part34, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part38)) +"
+                        " estimate.part44) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45))"
+                        " + estimate.part44 + (0.0 if min(estimate.part45,"
+                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part39"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "max(float(cdiv(estimate.part35, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part17),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part36 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part49", "0.0 + 1.0 * (1.0 / estimate.part28)"),
+                ("estimate.part50", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -564,19 +1103,24 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
+                "tile.m_i1 <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
-                    "grouped_routing_backward_row",
+                    "grouped_routing_backward_row_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits"),
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
                     scalars=("scale",),
                     values=(
+                        "E",
                         "M",
                         "dtype(call.int)",
                         "tile.m",
@@ -602,4534 +1146,64 @@ DESCRIPTION = runtime.Description(
                             " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
                             " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
-                        "next_power_of_2(E)",
-                        "E",
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        "next_power_of_2(kept)",
-                        "kept",
-                        "divides(next_power_of_2(kept), kept)",
-                        "next_power_of_2(groups)",
-                        "groups",
-                        "divides(next_power_of_2(groups), groups)",
-                        "next_power_of_2(2)",
-                        "divides(next_power_of_2(2), 2)",
-                        "next_power_of_2(E // groups)",
-                        (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16"
-                            " else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E // groups, 1),"
-                            " cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)), E // groups)"
-                        ),
-                        (
-                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups)) -"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups))"
-                        ),
-                        (
-                            "cdiv(max(E // groups, 1), cdiv(next_power_of_2(E // groups), 8"
-                            " if next_power_of_2(E // groups) >= 1024 and divides(64, E // groups) else 4)"
-                            " if next_power_of_2(E // groups) >= 128 else next_power_of_2(E // groups)) *"
-                            " (cdiv(next_power_of_2(E // groups), 8 if next_power_of_2(E // groups) >= 1024"
-                            " and divides(64, E // groups) else 4) if next_power_of_2(E // groups) >= 128"
-                            " else next_power_of_2(E // groups))"
-                        ),
                         "config.overlap",
-                        "cdiv(next_power_of_2(E // groups), 16)",
-                        "given.bias",
-                        "cdiv(next_power_of_2(E), 16)",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
                         "cdiv(next_power_of_2(K), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "max(kept, 1) if kept <= 16 else 0",
-                        "2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "next_power_of_2(2) == next_power_of_2(max(min(2, E // groups), 1))",
-                        "next_power_of_2(max(min(kept, groups), 1))",
-                        "next_power_of_2(kept) == next_power_of_2(max(min(kept, groups), 1))",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
                         "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),
                 ),
-            ),
-        ),
-        runtime.Variant(
-            name="groups",
-            digest="6c380cf37135",
-            applies=(
-                "max(cdiv(max(E // groups, 0), 256), 32) <= 4096"
-                " and M * max(groups, 0) * cdiv(max(E // groups, 0), 256) + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), 256) * 16 + M * max(groups, 0) * 2 <= 16 *"
-                " max(M * E + M * K + M * K + M * E, 262144)"
-            ),
-            preferred="max(E // groups, 0) > 4096",
-            knobs=(
-                runtime.Knob(
-                    "tile.i_block",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(max(E // groups, 0), 256),"
-                        " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(max(E // groups, 0), 256),"
-                            " min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)), gpu.tile // 2 //"
-                            " (next_power_of_2(16) * next_power_of_2(16))))"
-                        ),
-                        (
-                            "fit(cdiv(max(E // groups, 0), 256),"
-                            " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                            " (2 * gpu.sms))) // (next_power_of_2(16) * next_power_of_2(16)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(groups, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 *"
-                            " 16 // (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)),"
-                            " gpu.tile // 2 // (tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                        ),
-                        (
-                            "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.i_block * next_power_of_2(16) * next_power_of_2(16)) // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16 //"
-                        " (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
-                            " next_power_of_2(16)), gpu.tile // 2 //"
-                            " (tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                        ),
-                        (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 256) * 16 * 16"
-                            " // (2 * gpu.sms))) // (tile.g * tile.i_block * next_power_of_2(16) *"
-                            " next_power_of_2(16))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.g * tile.m))",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile // tile.m, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile // tile.m, 64)) *"
-                            " cdiv(E, fit(E, min(2 * gpu.tile // tile.m, 64))) else min(2 * gpu.tile // tile.m, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // (tile.m * tile.e))",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1638 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * tile.g * tile.i_block *"
-                        " next_power_of_2(16) * cdiv(16, cdiv(next_power_of_2(16), 8"
-                        " if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                        " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 256), tile.i_block) * tile.m * tile.g * tile.i_block *"
-                        " next_power_of_2(16) * cdiv(16, cdiv(next_power_of_2(16), 8"
-                        " if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                        " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(min(estimate.part2 * 16, M * E) * bytes_of(T)) +"
-                " (estimate.part3 if given.bias else 0.0) +"
-                " (0.0 + estimate.part4 * max(1.0 - estimate.part5 / max(estimate.part4, 1.0), 0.0) + estimate.part7 *"
-                " max(1.0 - estimate.part5 / max(estimate.part7, 1.0), 0.0))) / rate.memory, estimate.part32,"
-                " estimate.part45, (estimate.part46 *"
-                " (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part44 * estimate.part49 + estimate.part31) +"
-                " max(estimate.part46 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part32 + estimate.part45 + estimate.part50)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part52) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part4 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0) + estimate.part53 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part53, 1.0), 0.0) +"
-                " float(min(M * groups * 32, M * E) * bytes_of(T)) +"
-                " (float(min(M * groups * 32, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part54 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0),"
-                " 0.0))) / rate.memory, estimate.part78, estimate.part89,"
-                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part70)) * 4.0 + log2(float(estimate.part70)) * 4.0 +"
-                " log2(float(estimate.part66)) * 4.0)) * fitted.nest_shuffle_latency + estimate.part88 *"
-                " max(estimate.part52 / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part89 + estimate.part92)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part125 + (estimate.part126 *"
-                " max(1.0 - estimate.part5 / max(estimate.part126, 1.0), 0.0) + 1.0 * estimate.part126 *"
-                " max(1.0 - estimate.part5 / max(estimate.part126 * min(estimate.part123 / estimate.part124, 1.0),"
-                " 1.0), 0.0)) + estimate.part125 + estimate.part54 *"
-                " max(1.0 - estimate.part5 / max(estimate.part54, 1.0), 0.0) +"
-                " (float(E * 4) * max(1.0 - estimate.part5 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part124 * estimate.part132 /"
-                " rate.clock, estimate.part143, (max(estimate.part124 / estimate.part123, 1.0) *"
-                " (estimate.part145 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part129 * 144) * (0.0 + log2(float(estimate.part104)) * 1.0) +"
-                " float(estimate.part131) * (0.0 + log2(float(estimate.part105)) *"
-                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part128 * 12) *"
-                " (0.0 + log2(float(estimate.part107)) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part110)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
-                " (0.0 + log2(float(estimate.part99)) * 1.0 + log2(float(estimate.part99)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part142 * estimate.part49 + estimate.part132) +"
-                " max(max(estimate.part124 / estimate.part123, 1.0) * estimate.part145 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part146) + fitted.nest_not_overlapped *"
-                " (estimate.part124 * estimate.part132 / rate.clock + estimate.part143 + estimate.part146))"
-            ),
-            terms=(
-                ("stride3.block_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) if M > 1 else 0"),
-                ("stride2.block_maxima", "cdiv(max(E // groups, 0), 256) if max(groups, 0) > 1 else 0"),
-                ("stride1.block_maxima", "1 if cdiv(max(E // groups, 0), 256) > 1 else 0"),
-                ("stride3.group_maxima", "max(groups, 0) * cdiv(max(E // groups, 0), 256) * 16 if M > 1 else 0"),
-                ("stride2.group_maxima", "cdiv(max(E // groups, 0), 256) * 16 if max(groups, 0) > 1 else 0"),
-                ("stride1.group_maxima", "1 if cdiv(max(E // groups, 0), 256) * 16 > 1 else 0"),
-                ("stride3.best", "max(groups, 0) * 2 if M > 1 else 0"),
-                ("stride2.best", "2 if max(groups, 0) > 1 else 0"),
-                ("stride1.best", "1"),
-                ("aligned.block_maxima", "True"),
-                ("bytes.block_maxima", "8"),
-                ("aligned.group_maxima", "True"),
-                ("bytes.group_maxima", "8"),
-                ("aligned.best", "True"),
-                ("bytes.best", "8"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.g * tile.i_block * next_power_of_2(16) * next_power_of_2(16), tile.g *"
-                        " tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m * tile.r *"
-                        " tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), 256)"),
-                ("estimate.part2", "M * groups * estimate.part1 * 16"),
-                ("estimate.part3", "float(min(groups * estimate.part1 * 16 * 16, E) * 4)"),
-                ("estimate.part4", "float(min(M * groups * estimate.part1, M * max(groups, 0) * estimate.part1) * 8)"),
-                (
-                    "estimate.part5",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part6", "M * max(groups, 0) * estimate.part1 * 16"),
-                ("estimate.part7", "float(min(estimate.part2, estimate.part6) * 8)"),
-                ("estimate.part8", "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_block)"),
-                ("estimate.part9", "float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_block))"),
-                ("estimate.part10", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part11", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part12", "256.0 * estimate.part9 * estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part14", "256.0 * estimate.part9 * estimate.part10 * 4.0"),
-                ("estimate.part15", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part16", "max(gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part17", "gcd(16, E // groups, 256, 16)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part15"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 16) < 16"
-                        " else gcd(16, stride2.logits, 16), estimate.part17, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(16)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                        " if next_power_of_2(16) >= 128 else next_power_of_2(16)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(estimate.part18, tile.m * tile.g * tile.i_block * next_power_of_2(16) *"
-                        " next_power_of_2(16) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(next_power_of_2(16), cdiv(config.warps * gpu.warp_size * estimate.part20,"
-                        " next_power_of_2(16)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "cdiv(tile.i_block, min(tile.i_block,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(16) *"
-                        " next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(cdiv(16, estimate.part19) * estimate.part19, estimate.part21) *"
-                        " cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_block *"
-                        " next_power_of_2(16) * next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g *"
-                        " tile.i_block * next_power_of_2(16) * next_power_of_2(16))))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "min(min(estimate.part16 if gcd(16, 16) < 16 else gcd(16, 16), estimate.part17, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(16))"
-                    ),
-                ),
-                ("estimate.part28", "cdiv(next_power_of_2(16), estimate.part22) * estimate.part23"),
-                (
-                    "estimate.part29",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25 * estimate.part26) +"
-                        " ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24 * estimate.part25) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part24 * estimate.part25, estimate.part23 * estimate.part25 * estimate.part26,"
-                        " estimate.part28 * estimate.part25 * estimate.part26))) + 1.0"
-                    ),
-                ),
-                ("estimate.part30", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part31",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part12 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, 256.0 *"
-                        " (estimate.part11 if 256.0 >= float(stride2.logits) else 1.0) if stride1.logits == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part14 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 256.0 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 + 1.0"
-                        " * estimate.part9 * estimate.part10 * estimate.part11 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.block_maxima) else 1.0)"
-                        " if stride2.block_maxima == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) + 16.0 * estimate.part9 * estimate.part10 *"
-                        " estimate.part11 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.group_maxima == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0), 16.0 * estimate.part9 *"
-                        " (estimate.part10 if 16.0 * estimate.part9 >= float(stride2.group_maxima) else 1.0)"
-                        " if stride1.group_maxima == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part29 - min(min(estimate.part29, 255.0), estimate.part30)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part32", "float(cdiv(estimate.part8, gpu.sms)) * estimate.part31 / rate.clock"),
-                (
-                    "estimate.part33",
-                    (
-                        "min(1 if gcd(16, stride2.block_maxima, stride1.block_maxima, M) < 16"
-                        " else gcd(16, stride2.block_maxima, stride1.block_maxima, M), 16, 2)"
-                        " if stride3.block_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "min(1 if gcd(16, stride3.block_maxima, stride1.block_maxima, groups) < 16"
-                        " else gcd(16, stride3.block_maxima, stride1.block_maxima, groups), 16, 2)"
-                        " if stride2.block_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "min(1 if gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1) < 16"
-                        " else gcd(16, stride3.block_maxima, stride2.block_maxima, estimate.part1), 16, 2)"
-                        " if stride1.block_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(estimate.part33, tile.m), min(estimate.part34, tile.g),"
-                        " min(estimate.part35, tile.i_block))"
-                    ),
-                ),
-                ("estimate.part37", "float(estimate.part23 * estimate.part25 * estimate.part26)"),
-                (
-                    "estimate.part38",
-                    (
-                        "min(1 if gcd(16, stride2.group_maxima, stride1.group_maxima, M) < 16"
-                        " else gcd(16, stride2.group_maxima, stride1.group_maxima, M), 16, 2)"
-                        " if stride3.group_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "min(1 if gcd(16, stride3.group_maxima, stride1.group_maxima, groups) < 16"
-                        " else gcd(16, stride3.group_maxima, stride1.group_maxima, groups), 16, 2)"
-                        " if stride2.group_maxima == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "max(min(estimate.part38, tile.m), min(estimate.part39, tile.g),"
-                        " min(min(1 if gcd(16, stride3.group_maxima, stride2.group_maxima, 16) < 16"
-                        " else gcd(16, stride3.group_maxima, stride2.group_maxima, 16), gcd(16, 16), 2)"
-                        " if stride1.group_maxima == 1 else 1, next_power_of_2(16)))"
-                    ),
-                ),
-                ("estimate.part41", "float(estimate.part28 * estimate.part25 * estimate.part26)"),
-                (
-                    "estimate.part42",
-                    "min(next_power_of_2(16), cdiv(gpu.warp_size * estimate.part20, next_power_of_2(16)))",
-                ),
-                ("estimate.part43", "min(gpu.warp_size, cdiv(next_power_of_2(16), estimate.part20))"),
-                (
-                    "estimate.part44",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part25 + estimate.part23 + estimate.part28 *"
-                        " estimate.part25 * estimate.part26 * 2 + estimate.part24 * estimate.part25 * estimate.part26"
-                        " * (31 + (1 if given.bias else 0)) + estimate.part24 * 5 + estimate.part28 * 2 +"
-                        " estimate.part24 * estimate.part25 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part24 * estimate.part25 * estimate.part26,"
-                        " estimate.part18)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part24 * estimate.part25, estimate.part27)) +"
-                        " (0.0 if min(estimate.part27, cdiv(next_power_of_2(16) * next_power_of_2(16) * tile.i_block *"
-                        " tile.g, config.warps * gpu.warp_size)) == estimate.part20"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part24 * estimate.part25))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part23 * estimate.part25 * estimate.part26,"
-                        " estimate.part36)) + (0.0 if min(estimate.part36,"
-                        " cdiv(tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part37)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28 * estimate.part25 * estimate.part26,"
-                        " estimate.part40)) + (0.0 if min(estimate.part40,"
-                        " cdiv(next_power_of_2(16) * tile.i_block * tile.g * tile.m, config.warps * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0) +"
-                        " (0.0 + estimate.part37 * (fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if estimate.part22 > estimate.part42 else 0.0)) * 1.0 +"
-                        " estimate.part41 * (fitted.nest_shuffle * log2(float(estimate.part43)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part43 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part45",
-                    (
-                        "float(cdiv(estimate.part8, gpu.sms) * config.warps * gpu.warp_size) * estimate.part44 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part46",
-                    (
-                        "max(float(cdiv(estimate.part8, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part29, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part12 + (estimate.part14 if given.bias else 0.0)), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part47", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part48", "0.0 + 1.0 * (1.0 / estimate.part47)"),
-                ("estimate.part49", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part50", "float(estimate.part8) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part51", "max(next_power_of_2(2), next_power_of_2(estimate.part1), next_power_of_2(32))"),
-                ("estimate.part52", "float(fit(32, estimate.part51 // gpu.warp_size))"),
-                ("estimate.part53", "float(min(M * groups * 32, estimate.part6) * 8)"),
-                ("estimate.part54", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                ("estimate.part55", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part56", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part57", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part58", "1.0 * float(max(estimate.part1, 1)) * estimate.part56 * estimate.part57 * 8.0"),
-                ("estimate.part59", "32.0 * estimate.part56 * estimate.part57 * 8.0"),
-                ("estimate.part60", "32.0 * estimate.part56 * estimate.part57 * float(bytes_of(T))"),
-                ("estimate.part61", "32.0 * estimate.part56 * estimate.part57 * 4.0"),
-                (
-                    "estimate.part62",
-                    (
-                        "max(min(estimate.part33, 1), min(estimate.part34, 1),"
-                        " min(estimate.part35, next_power_of_2(estimate.part1)))"
-                    ),
-                ),
-                (
-                    "estimate.part63",
-                    (
-                        "cdiv(next_power_of_2(estimate.part1), 8 if next_power_of_2(estimate.part1) >= 1024"
-                        " and divides(64, estimate.part1) else 4) if next_power_of_2(estimate.part1) >= 128"
-                        " else next_power_of_2(estimate.part1)"
-                    ),
-                ),
-                ("estimate.part64", "fit(32, estimate.part51 // gpu.warp_size) * gpu.warp_size"),
-                ("estimate.part65", "max(min(estimate.part62, estimate.part51 // estimate.part64), 1)"),
-                ("estimate.part66", "min(estimate.part64, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
-                ("estimate.part67", "cdiv(1, min(1, cdiv(estimate.part64 * estimate.part65, next_power_of_2(2))))"),
-                (
-                    "estimate.part68",
-                    (
-                        "cdiv(cdiv(max(estimate.part1, 1), estimate.part63) * estimate.part63, estimate.part66) *"
-                        " estimate.part67 * estimate.part67"
-                    ),
-                ),
-                ("estimate.part69", "max(min(estimate.part38, 1), min(estimate.part39, 1))"),
-                ("estimate.part70", "min(estimate.part64, cdiv(next_power_of_2(32), estimate.part65))"),
-                ("estimate.part71", "cdiv(next_power_of_2(32), estimate.part70) * estimate.part67 * estimate.part67"),
-                (
-                    "estimate.part72",
-                    (
-                        "min(1 if estimate.part15 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                        " if next_power_of_2(2) >= 128 else next_power_of_2(2)"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    (
-                        "cdiv(cdiv(2, estimate.part73) * estimate.part73,"
-                        " min(estimate.part64, cdiv(next_power_of_2(2), estimate.part65))) * estimate.part67 *"
-                        " estimate.part67"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    (
-                        "16.0 + (0.0 + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part68) + (2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71) + (float(bytes_of(T)) / 4.0 if min(estimate.part72, 1) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
-                        " (fitted.nest_scalar_registers * float(estimate.part71) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part68, estimate.part71, estimate.part74))) + 1.0"
-                    ),
-                ),
-                ("estimate.part76", "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part64))"),
-                (
-                    "estimate.part77",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part58 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part57"
-                        " if stride3.block_maxima == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride3.block_maxima) else 1.0)"
-                        " if stride2.block_maxima == 1 else 1.0), float(max(estimate.part1, 1)) *"
-                        " (estimate.part56 if float(max(estimate.part1, 1)) >= float(stride2.block_maxima) else 1.0)"
-                        " if stride1.block_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part57"
-                        " if stride3.group_maxima == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part57 if estimate.part56 >= float(stride3.group_maxima) else 1.0)"
-                        " if stride2.group_maxima == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part60 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride2.logits == 1 else 1.0) *"
-                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part61 * (1.0 + fitted.nest_load_run / 4.0) if given.bias else 0.0) * 1.0 / 1.0 +"
-                        " 2.0 * estimate.part56 * estimate.part57 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part57 if stride3.best == 1"
-                        " else 1.0), estimate.part56 * (estimate.part57 if estimate.part56 >= float(stride3.best)"
-                        " else 1.0) if stride2.best == 1 else 1.0), 2.0 *"
-                        " (estimate.part56 if 2.0 >= float(stride2.best) else 1.0) if stride1.best == 1 else 1.0) *"
-                        " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part75 - estimate.part76) * float(estimate.part64) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part78", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part77 / rate.clock"),
-                ("estimate.part79", "0.0 + fitted.select_extract * 2.0 * 2.0 + 1.0"),
-                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
-                ("estimate.part81", "gcd(16, stride2.best, stride1.best, M) < 16"),
-                ("estimate.part82", "gcd(16, stride3.best, stride1.best, groups) < 16"),
-                ("estimate.part83", "gcd(16, stride3.best, stride2.best, 2) < 16"),
-                (
-                    "estimate.part84",
-                    (
-                        "max(min(min(1 if estimate.part81 else gcd(16, stride2.best, stride1.best, M), 16, 2)"
-                        " if stride3.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 else gcd(16, stride3.best, stride1.best, groups), 16, 2)"
-                        " if stride2.best == 1 else 1, 1),"
-                        " min(min(1 if estimate.part83 else gcd(16, stride3.best, stride2.best, 2), 16, 2)"
-                        " if stride1.best == 1 else 1, next_power_of_2(2)))"
-                    ),
-                ),
-                ("estimate.part85", "min(gpu.warp_size, cdiv(next_power_of_2(32), estimate.part65))"),
-                (
-                    "estimate.part86",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
-                        " (fitted.nest_across_warps if estimate.part70 > estimate.part85 else 0.0)"
-                    ),
-                ),
-                ("estimate.part87", "min(gpu.warp_size, cdiv(next_power_of_2(estimate.part1), estimate.part65))"),
-                (
-                    "estimate.part88",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part67) + float(estimate.part71) *"
-                        " (0.0 + (estimate.part79 + 1.0 + fitted.select_extract * 2.0 * 2.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 +"
-                        " 1.0 + 5.0 + 1.0 + 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) +"
-                        " (2.0 if given.bias else 0.0)) + float(cdiv(next_power_of_2(32), estimate.part70) * 8) +"
-                        " float(estimate.part68) * (0.0 + estimate.part79) + 0.0) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part68, estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(next_power_of_2(32), estimate.part64)) == 0"
-                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part71, min(estimate.part72, 1))) +"
-                        " (0.0 if min(estimate.part72, 1, cdiv(next_power_of_2(32), estimate.part64)) == 0"
-                        " else estimate.part80)) / 1.0 + ((fitted.nest_access * float(estimate.part71) +"
-                        " (0.0 if min(1, cdiv(next_power_of_2(32), estimate.part64)) == 0 else estimate.part80)) / 1.0"
-                        " if given.bias else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part84)) +"
-                        " (0.0 if min(estimate.part84, cdiv(next_power_of_2(2), estimate.part64)) == estimate.part65"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part74))) / 1.0) +"
-                        " (0.0 + float(estimate.part74) * estimate.part86 * 4.0 + float(estimate.part71) *"
-                        " estimate.part86 * 4.0 + float(estimate.part71) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if estimate.part66 > estimate.part87 else 0.0)) * 4.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part64) * estimate.part88 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part90",
-                    (
-                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) / float(estimate.part64),"
-                        " float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part58 + estimate.part59 + estimate.part60 +"
-                        " (estimate.part61 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part91", "0.0 + 1.0 * (3.0 / estimate.part47)"),
-                ("estimate.part92", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part93", "float(M * K * 4)"),
-                (
-                    "estimate.part94",
-                    (
-                        "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.dgates,"
-                        " stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part95", "max(estimate.part94 if estimate.part94 < 16 else 1, 1)"),
-                (
-                    "estimate.part96",
-                    (
-                        "max(min(min(estimate.part95 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part97",
-                    (
-                        "max(min(min(estimate.part95 if estimate.part81"
-                        " else gcd(16, stride2.best, stride1.best, M), 16, 2) if stride3.best == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if estimate.part82"
-                        " else gcd(16, stride3.best, stride1.best, groups), 16, 2) if stride2.best == 1"
-                        " else 1, tile.g), min(min(estimate.part95 if estimate.part83"
-                        " else gcd(16, stride3.best, stride2.best, 2), 16, 2) if stride1.best == 1 else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part98",
-                    (
-                        "max(min(estimate.part97, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part99", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.e))"),
-                (
-                    "estimate.part100",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.q2)))",
-                ),
-                ("estimate.part101", "float(cdiv(tile.r, estimate.part99) * estimate.part100)"),
-                (
-                    "estimate.part102",
-                    (
-                        "max(min(min(estimate.part95 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part95 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part103",
-                    (
-                        "0.0 + (1.0 if estimate.part96 > 1 else fitted.nest_scalar_registers) * estimate.part101 +"
-                        " (float(bytes_of(T)) / 4.0 if min(estimate.part72, tile.m) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part101 +"
-                        " (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) * estimate.part101"
-                    ),
-                ),
-                ("estimate.part104", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part98))"),
-                (
-                    "estimate.part105",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.m * tile.q2))",
-                ),
-                (
-                    "estimate.part106",
-                    "cdiv(tile.q2, estimate.part104) * estimate.part100 * cdiv(tile.g, estimate.part105)",
-                ),
-                (
-                    "estimate.part107",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part98, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part108",
-                    "float(estimate.part100 * cdiv(tile.g, estimate.part105) * cdiv(tile.q, estimate.part107))",
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "max(min(min(estimate.part95 if estimate.part15"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part95 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part110", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part98))"),
-                ("estimate.part111", "float(cdiv(tile.e, estimate.part110) * estimate.part100)"),
-                (
-                    "estimate.part112",
-                    (
-                        "min(min(estimate.part95 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part113",
-                    "float(cdiv(tile.e, estimate.part110) * cdiv(tile.r, estimate.part99) * estimate.part100)",
-                ),
-                (
-                    "estimate.part114",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part103 +"
-                        " float(cdiv(tile.r, estimate.part99) * estimate.part100 + cdiv(tile.r, estimate.part99) *"
-                        " estimate.part100) + fitted.nest_registers * estimate.part101, 0.0 +"
-                        " (2.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
-                        " float(estimate.part106) + fitted.nest_registers * float(estimate.part106)), estimate.part108"
-                        " + fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part111 + ((1.0 if estimate.part112 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part110)) if given.bias else 0.0) + estimate.part113 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part110) * estimate.part100,"
-                        " cdiv(tile.e, estimate.part110)))), estimate.part103 + 0.0 + fitted.nest_registers *"
-                        " estimate.part101)"
-                    ),
-                ),
-                ("estimate.part115", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part116", "1.0 * estimate.part115 * estimate.part11 * 4.0"),
-                ("estimate.part117", "1.0 * estimate.part115 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part118", "config.stages if estimate.part98 > 1 else 1"),
-                ("estimate.part119", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part120", "1.0 * estimate.part119 * estimate.part11 * estimate.part10 * 8.0"),
-                ("estimate.part121", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part122", "1.0 * estimate.part121 * estimate.part11 * float(bytes_of(T))"),
-                (
-                    "estimate.part123",
-                    (
-                        "max(min(min(min(rate.registers / min(min(estimate.part114, 255.0), estimate.part30),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part116 + estimate.part117 + estimate.part116),"
-                        " float(estimate.part118 - 1) * (0.0 + estimate.part120)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part122 + (1.0 * estimate.part121 * 4.0 if given.bias else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part124", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part125",
-                    (
-                        "estimate.part93 + 1.0 * estimate.part93 *"
-                        " max(1.0 - estimate.part5 / max(estimate.part93 *"
-                        " min(estimate.part123 / estimate.part124, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part126", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                (
-                    "estimate.part127",
-                    (
-                        "0.0 + estimate.part116 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.dgates == 1 else 1.0), estimate.part115 *"
-                        " (estimate.part11 if estimate.part115 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part117 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part13 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part116 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part11 if stride2.saved_expert == 1 else 1.0), estimate.part115 *"
-                        " (estimate.part11 if estimate.part115 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part128", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part129", "estimate.part128 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part130", "estimate.part129 * cdiv(2, tile.q2) * 144"),
-                ("estimate.part131", "estimate.part128 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part132",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part127 + float(estimate.part130) *"
-                        " (0.0 + estimate.part120 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.best == 1 else 1.0), estimate.part10 *"
-                        " (estimate.part11 if estimate.part10 >= float(stride3.best) else 1.0)"
-                        " if stride2.best == 1 else 1.0), estimate.part119 *"
-                        " (estimate.part10 if estimate.part119 >= float(stride2.best) else 1.0)"
-                        " if stride1.best == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + 0.0 + 0.0 +"
-                        " float(estimate.part128 * 12) * (0.0 + estimate.part122 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part121 *"
-                        " (estimate.part11 if estimate.part121 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part121 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part121 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part127 + estimate.part117 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part114 - min(min(estimate.part114, 255.0), estimate.part30)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part130, estimate.part129 * 144, estimate.part131,"
-                        " estimate.part128 * 12, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part133", "normalise and 0 < K and K > 0"),
-                ("estimate.part134", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part135",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100,"
-                        " estimate.part96)) + (0.0 if min(estimate.part96, estimate.part134) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100,"
-                        " min(estimate.part72, tile.m))) +"
-                        " (0.0 if min(estimate.part72, tile.m, estimate.part134) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100,"
-                        " estimate.part102)) + (0.0 if min(estimate.part102, estimate.part134) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0"
-                    ),
-                ),
-                ("estimate.part136", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                ("estimate.part137", "min(tile.g, cdiv(gpu.warp_size * estimate.part98, tile.m * tile.q2))"),
-                ("estimate.part138", "min(tile.q, cdiv(gpu.warp_size * estimate.part98, tile.g * tile.m))"),
-                (
-                    "estimate.part139",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part140", "min(tile.r, cdiv(gpu.warp_size * estimate.part98, tile.e))"),
-                (
-                    "estimate.part141",
-                    (
-                        "float(estimate.part100) * (fitted.nest_shuffle * log2(float(estimate.part140)) +"
-                        " (fitted.nest_across_warps if estimate.part99 > estimate.part140 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part142",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part99) * estimate.part100 *"
-                        " ((3 if estimate.part133 else 0) + 19 + (2 if normalise else 0))) + estimate.part135 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part130) *"
-                        " (fitted.nest_issue * float(estimate.part106 * 12) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part97)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part118 > 1 else 0.0))) +"
-                        " float(estimate.part129 * 144) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part105) * 3 + estimate.part100 *"
-                        " cdiv(tile.g, estimate.part105) * 11) + estimate.part108 * estimate.part136) + 0.0 +"
-                        " (0.0 + float(estimate.part100 * cdiv(tile.g, estimate.part105)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part98)))) +"
-                        " (fitted.nest_across_warps if estimate.part104 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part98)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part131) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part110) * estimate.part100 *"
-                        " cdiv(tile.q, estimate.part107) * 4 + estimate.part100 * cdiv(tile.q, estimate.part107) * 6)"
-                        " + 0.0 + (0.0 + float(estimate.part100 * cdiv(tile.q, estimate.part107)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part137)) +"
-                        " (fitted.nest_across_warps if estimate.part105 > estimate.part137 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part128 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part110) * 24 + cdiv(tile.e, estimate.part110) *"
-                        " estimate.part100 * (33 + (1 if given.bias else 0))) + estimate.part113 * estimate.part136) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part110) * estimate.part100,"
-                        " estimate.part109)) + (0.0 if min(estimate.part109,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part98"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part111)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part110), estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part98"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part110)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part111 * (fitted.nest_shuffle * log2(float(estimate.part138)) +"
-                        " (fitted.nest_across_warps if estimate.part107 > estimate.part138 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part99) * estimate.part100 *"
-                        " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part135 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part99) * estimate.part100, estimate.part139)) +"
-                        " (0.0 if min(estimate.part139, estimate.part134) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part101)) / 1.0) +"
-                        " (0.0 + estimate.part101 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part98)))) +"
-                        " (fitted.nest_across_warps if estimate.part110 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part98)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part100 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part133 else 0))) + 0.0 + (0.0 + estimate.part141 + estimate.part141) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part142 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part144", "float(cdiv(K, tile.r)) * (2.0 / estimate.part47)"),
-                (
-                    "estimate.part145",
-                    (
-                        "0.0 + estimate.part144 + float(estimate.part130) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part118 - 1)))) +"
-                        " float(estimate.part129 * 144) * (0.0 / estimate.part47) + float(estimate.part131) *"
-                        " (0.0 / estimate.part47) + float(estimate.part128 * 12) * (1.0 / estimate.part47) +"
-                        " estimate.part144 + 1.0 * (0.0 / estimate.part47)"
-                    ),
-                ),
-                ("estimate.part146", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
-                    " next_power_of_2(32)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i_block <= next_power_of_2(cdiv(max(E // groups, 0), 256))",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(cdiv(max(E // groups, 0), 256)) * next_power_of_2(groups) *"
-                    " next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) *"
-                    " next_power_of_2(kept)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor(
-                    "block_maxima",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 256)"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "group_maxima",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), 256) * 16"),
-                    role="scratch",
-                ),
-                runtime.Tensor("best", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
-            ),
-            launches=(
                 runtime.Launch(
-                    "grouped_routing_backward_groups",
+                    "grouped_routing_backward_split_flat_2",
                     programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(cdiv(max(E // groups, 0), 256), tile.i_block)"
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_i1)"
                     ),
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "bias", "block_maxima", "group_maxima"),
+                    tensors=("dlogits", "dlogits_total"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(max(E // groups, 0), 256), tile.i_block)",
-                        "tiles(groups, tile.g)",
                         "E",
                         "M",
                         "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.i_block",
-                        "next_power_of_2(16)",
-                        "divides(next_power_of_2(16), 16)",
-                        "next_power_of_2(16)",
-                        (
-                            "divides(cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)), 16)"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16)) -"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        (
-                            "cdiv(16, cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024"
-                            " and divides(64, 16) else 4) if next_power_of_2(16) >= 128 else next_power_of_2(16)) *"
-                            " (cdiv(next_power_of_2(16), 8 if next_power_of_2(16) >= 1024 and divides(64, 16) else 4)"
-                            " if next_power_of_2(16) >= 128 else next_power_of_2(16))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gcd(16, 16, stride2.logits) if gcd(16, 16, stride2.logits) < 16 else 1",
-                        "cdiv(next_power_of_2(16), 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_groups_merge",
-                    programs="tiles(M, 1) * tiles(groups, 1)",
-                    warps=(
-                        "fit(32, max(next_power_of_2(2), next_power_of_2(cdiv(max(E // groups, 0), 256)),"
-                        " next_power_of_2(32)) // gpu.warp_size)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "block_maxima", "group_maxima", "best"),
-                    scalars=(),
-                    values=(
-                        "tiles(groups, 1)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "next_power_of_2(2)",
-                        (
-                            "divides(cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024"
-                            " and divides(64, 2) else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2)), 2)"
-                        ),
-                        (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2)"
-                            " else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2)) -"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2))"
-                        ),
-                        (
-                            "cdiv(2, cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2)"
-                            " else 4) if next_power_of_2(2) >= 128 else next_power_of_2(2)) *"
-                            " (cdiv(next_power_of_2(2), 8 if next_power_of_2(2) >= 1024 and divides(64, 2) else 4)"
-                            " if next_power_of_2(2) >= 128 else next_power_of_2(2))"
-                        ),
-                        "next_power_of_2(32)",
-                        "divides(next_power_of_2(32), 32)",
-                        "next_power_of_2(32)",
-                        "divides(next_power_of_2(32), 32)",
-                        "next_power_of_2(cdiv(max(E // groups, 0), 256))",
-                        (
-                            "divides(cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))), cdiv(max(E // groups, 0), 256))"
-                        ),
-                        (
-                            "cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) -"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
-                        ),
-                        (
-                            "cdiv(max(cdiv(max(E // groups, 0), 256), 1),"
-                            " cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256))) *"
-                            " (cdiv(next_power_of_2(cdiv(max(E // groups, 0), 256)), 8"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 1024"
-                            " and divides(64, cdiv(max(E // groups, 0), 256)) else 4)"
-                            " if next_power_of_2(cdiv(max(E // groups, 0), 256)) >= 128"
-                            " else next_power_of_2(cdiv(max(E // groups, 0), 256)))"
-                        ),
-                        "config.overlap",
-                        "2",
-                        "next_power_of_2(max(min(2, cdiv(max(E // groups, 0), 256)), 1))",
-                        "next_power_of_2(2)",
-                        "given.bias",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_groups_2",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "best"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
+                        "tile.m_i1",
                         "config.overlap",
                         (
-                            "gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits, stride2.dgates,"
-                            " stride2.saved_expert) if gcd(16, 2, E, K, stride3.best, stride2.best, stride2.logits,"
-                            " stride2.dgates, stride2.saved_expert) < 16 else 1"
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
                         ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "E",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "divides(tile.q2, 2)",
-                        "normalise",
+                        "divides(tile.m_i1, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
                 ),
             ),
         ),
         runtime.Variant(
-            name="filtered",
-            digest="af5cebf670f5",
-            applies=(
-                "M * max(groups, 0) + M * max(groups, 0) * sets + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), lines * 128) * 128 + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) *"
-                " cdiv(max(E // groups, 0), lines * 128) * lines * 128 + M * max(groups, 0) * 2 <= 16 *"
-                " max(M * E + M * K + M * K + M * E, 262144)"
-            ),
-            preferred="max(E // groups, 0) > 4096",
+            name="looped_flat",
+            digest="7c6cf28a2656",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="False",
             knobs=(
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile)",
-                    alternatives=(
-                        (
-                            "fit(2, min(2 * gpu.tile, 16) if 10 < 4 * fit(2, 2 * gpu.tile) *"
-                            " cdiv(2, fit(2, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.e)",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        (
-                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), gpu.tile // 2 //"
-                            " max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.q2, 1, tile.e, tile.r * tile.e), M // (2 * gpu.sms))"
-                            " // 16)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m))",
-                    alternatives=(
-                        (
-                            "fit(groups, min(2 * gpu.tile // max(tile.m * tile.q2, tile.m), gpu.tile // 2 //"
-                            " max(tile.m * tile.q2, tile.m)))"
-                        ),
-                        "fit(groups, 2 * gpu.tile // max(tile.m * tile.q2, tile.m) // 16)",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if (cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 +"
-                " float(min(M * groups * sets * 256 * estimate.part1, M * E) * bytes_of(T)) +"
-                " (float(min(groups * sets * 256 * estimate.part1, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + estimate.part3 + estimate.part5)) / rate.memory, estimate.part35, estimate.part51,"
-                " (estimate.part52 * (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(4, estimate.part22))) * 1.0 + log2(float(estimate.part27)) *"
-                " estimate.part49)) * fitted.nest_shuffle_latency + estimate.part50 *"
-                " max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part52 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part51 + estimate.part55)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part57) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part59 * lines, M * E) * bytes_of(T)) +"
-                " (estimate.part60 if given.bias else 0.0) + estimate.part3 +"
-                " (0.0 + estimate.part61 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part61, 1.0),"
-                " 0.0))) / rate.memory, estimate.part89, estimate.part99,"
-                " (estimate.part100 * (estimate.part101 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part76)) * 1.0 + log2(float(estimate.part83)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part98 *"
-                " max(estimate.part57 / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
-                " max(estimate.part100 * estimate.part101 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part102) + fitted.nest_not_overlapped *"
-                " (estimate.part89 + estimate.part99 + estimate.part102)) +"
-                " ((fitted.nest_launch + fitted.select_visit_cycles) / rate.clock + float(M * groups) *"
-                " (float(estimate.part58 * 128) * fitted.select_visit_word + float(estimate.part103) *"
-                " fitted.select_visit_key) / float(gpu.sms) / rate.clock) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part106 + estimate.part5 + estimate.part106) / rate.memory,"
-                " estimate.part122, estimate.part128,"
-                " (estimate.part129 * (estimate.part130 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part116)) *"
-                " (fitted.select_exchange_crossings * estimate.part124 / estimate.part48)) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part127 *"
-                " max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) + estimate.part121) +"
-                " max(estimate.part129 * estimate.part130 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part131) + fitted.nest_not_overlapped *"
-                " (estimate.part122 + estimate.part128 + estimate.part131)) +"
-                " ((fitted.nest_launch + float(cdiv(max(estimate.part103, 1), 1024)) * fitted.select_place_cycles) /"
-                " rate.clock + float(M * groups) * (float(cdiv(max(estimate.part103, 1), 1024) * 4 *"
-                " max(estimate.part103, 1)) * fitted.select_place_key) / float(gpu.sms) / rate.clock) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part172 +"
-                " (estimate.part173 * max(1.0 - estimate.part133 / max(estimate.part173, 1.0), 0.0) + 1.0 *"
-                " estimate.part173 * max(1.0 - estimate.part133 /"
-                " max(estimate.part173 * min(estimate.part170 / estimate.part171, 1.0), 1.0), 0.0)) + estimate.part172"
-                " + estimate.part174 * max(1.0 - estimate.part133 / max(estimate.part174, 1.0), 0.0) + estimate.part4"
-                " * max(1.0 - estimate.part133 / max(estimate.part4, 1.0), 0.0) +"
-                " (float(E * 4) * max(1.0 - estimate.part133 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part171 * estimate.part181 /"
-                " rate.clock, estimate.part192, (max(estimate.part171 / estimate.part170, 1.0) *"
-                " (estimate.part194 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part178 * 144) * (0.0 + log2(float(estimate.part145)) * 1.0) +"
-                " float(estimate.part180) * (0.0 + log2(float(estimate.part146)) *"
-                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part177 * 12) *"
-                " (0.0 + log2(float(estimate.part150)) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part153)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
-                " (0.0 + log2(float(estimate.part139)) * 1.0 + log2(float(estimate.part139)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part191 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part181) +"
-                " max(max(estimate.part171 / estimate.part170, 1.0) * estimate.part194 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part195) + fitted.nest_not_overlapped *"
-                " (estimate.part171 * estimate.part181 / rate.clock + estimate.part192 + estimate.part195))"
-            ),
-            terms=(
-                ("stride2.candidates", "max(groups, 0) if M > 1 else 0"),
-                ("stride1.candidates", "1 if max(groups, 0) > 1 else 0"),
-                ("stride3.bounds", "max(groups, 0) * sets if M > 1 else 0"),
-                ("stride2.bounds", "sets if max(groups, 0) > 1 else 0"),
-                ("stride1.bounds", "1 if sets > 1 else 0"),
-                ("stride4.marks", "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * 128 if M > 1 else 0"),
-                ("stride3.marks", "cdiv(max(E // groups, 0), lines * 128) * 128 if max(groups, 0) > 1 else 0"),
-                ("stride2.marks", "128 if cdiv(max(E // groups, 0), lines * 128) > 1 else 0"),
-                ("stride1.marks", "1"),
-                (
-                    "stride3.candidate_keys",
-                    "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0",
-                ),
-                (
-                    "stride2.candidate_keys",
-                    "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0",
-                ),
-                ("stride1.candidate_keys", "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"),
-                (
-                    "stride3.runs",
-                    "max(groups, 0) * cdiv(max(E // groups, 0), lines * 128) * lines * 128 if M > 1 else 0",
-                ),
-                ("stride2.runs", "cdiv(max(E // groups, 0), lines * 128) * lines * 128 if max(groups, 0) > 1 else 0"),
-                ("stride1.runs", "1 if cdiv(max(E // groups, 0), lines * 128) * lines * 128 > 1 else 0"),
-                ("stride3.best_2", "max(groups, 0) * 2 if M > 1 else 0"),
-                ("stride2.best_2", "2 if max(groups, 0) > 1 else 0"),
-                ("stride1.best_2", "1"),
-                ("sets", "max(fit(32, max(E // groups, 0) // 512), fit(256, max(E // groups, 0) // 4096))"),
-                ("lines", "max(fit(16, max(E // groups, 0) * M * groups // (1024 * gpu.sms)), 4)"),
-                ("aligned.candidates", "True"),
-                ("bytes.candidates", "4"),
-                ("aligned.bounds", "True"),
-                ("bytes.bounds", "8"),
-                ("aligned.marks", "True"),
-                ("bytes.marks", "4"),
-                ("aligned.candidate_keys", "True"),
-                ("bytes.candidate_keys", "8"),
-                ("aligned.runs", "True"),
-                ("bytes.runs", "8"),
-                ("aligned.best_2", "True"),
-                ("bytes.best_2", "8"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m *"
-                        " tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "fit(2, 4 * next_power_of_2(256) // gpu.warp_size)"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), sets * 256)"),
-                ("estimate.part2", "float(min(M * groups * sets, M * max(groups, 0) * sets) * 8)"),
-                (
-                    "estimate.part3",
-                    "estimate.part2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part2, 1.0), 0.0)",
-                ),
-                ("estimate.part4", "float(min(M * groups, M * max(groups, 0)) * 4)"),
-                (
-                    "estimate.part5",
-                    "estimate.part4 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part4, 1.0), 0.0)",
-                ),
-                ("estimate.part6", "tiles(M, 1) * tiles(groups, 1)"),
-                ("estimate.part7", "cdiv(estimate.part6 * tiles(sets, 1), gpu.sms)"),
-                ("estimate.part8", "float(max(sets, 1)) / float(max(sets, 1))"),
-                ("estimate.part9", "float(max(groups, 1)) / float(max(groups, 1))"),
-                (
-                    "estimate.part10",
-                    (
-                        "256.0 * estimate.part8 * estimate.part9 *"
-                        " (float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), 4)))"
-                    ),
-                ),
-                ("estimate.part11", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part12", "estimate.part10 * estimate.part11 * float(bytes_of(T))"),
-                ("estimate.part13", "max(1.0, estimate.part11 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part14",
-                    (
-                        "max(max(1.0, estimate.part11 if stride3.bounds == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.bounds) else 1.0)"
-                        " if stride2.bounds == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part15", "1.0 * estimate.part9 * estimate.part11 * 4.0"),
-                (
-                    "estimate.part16",
-                    (
-                        "max(max(1.0, estimate.part11 if stride2.candidates == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride2.candidates) else 1.0)"
-                        " if stride1.candidates == 1 else 1.0) * 4.0"
-                    ),
-                ),
-                ("estimate.part17", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part18", "max(gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1, 1)"),
-                ("estimate.part19", "gcd(16, E // groups, 256 * sets, 256)"),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(min(estimate.part18 if estimate.part17"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part18 if gcd(16, stride2.logits, 256) < 16"
-                        " else gcd(16, stride2.logits, 256), estimate.part19, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(256)))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    "max(min(estimate.part20, 4 * next_power_of_2(256) // (estimate.part0 * gpu.warp_size)), 1)",
-                ),
-                ("estimate.part22", "cdiv(estimate.part0 * gpu.warp_size * estimate.part21, next_power_of_2(256))"),
-                (
-                    "estimate.part23",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part21, 4 * next_power_of_2(256))))",
-                ),
-                (
-                    "estimate.part24",
-                    "cdiv(1, min(1, estimate.part22)) * cdiv(1, min(1, estimate.part22)) * estimate.part23",
-                ),
-                ("estimate.part25", "cdiv(1, min(1, estimate.part22)) * estimate.part23"),
-                (
-                    "estimate.part26",
-                    (
-                        "cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256) else 4)"
-                        " if next_power_of_2(256) >= 128 else next_power_of_2(256)"
-                    ),
-                ),
-                ("estimate.part27", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))"),
-                (
-                    "estimate.part28",
-                    (
-                        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part27) *"
-                        " cdiv(1, min(1, estimate.part22))"
-                    ),
-                ),
-                ("estimate.part29", "estimate.part28 * cdiv(1, min(1, estimate.part22))"),
-                ("estimate.part30", "estimate.part29 * cdiv(4, min(4, estimate.part22))"),
-                (
-                    "estimate.part31",
-                    (
-                        "min(min(estimate.part18 if gcd(16, 256) < 16 else gcd(16, 256), estimate.part19, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(256))"
-                    ),
-                ),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(max(estimate.part24, estimate.part25))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30 * estimate.part23) +"
-                        " ((1.0 if estimate.part31 > 1 else fitted.nest_scalar_registers) * float(estimate.part30)"
-                        " if given.bias else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30 * estimate.part23, estimate.part30)))"
-                    ),
-                ),
-                (
-                    "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part34",
-                    (
-                        "(0.0 + float(cdiv(estimate.part1, 4)) *"
-                        " (0.0 + estimate.part12 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part13, 256.0 * estimate.part8 *"
-                        " (estimate.part11 if 256.0 * estimate.part8 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * fitted.nest_l1_hit / 1.0 +"
-                        " (estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, 256.0 * estimate.part8 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias"
-                        " else 0.0) * fitted.nest_l1_hit / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part8 * estimate.part9 * estimate.part11 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(estimate.part14, estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.bounds) else 1.0)"
-                        " if stride1.bounds == 1 else 1.0) * 8.0)) + estimate.part15 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part16)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part0 * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part1, 4), 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part35", "float(estimate.part7) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0"),
-                ("estimate.part37", "next_power_of_2(max(min(cdiv(2, sets), 256), 1))"),
-                (
-                    "estimate.part38",
-                    (
-                        "(log2(float(estimate.part37)) * (log2(float(estimate.part37)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part37)) + 1.0 if next_power_of_2(256) > estimate.part37 else 0.0)) *"
-                        " max(float(estimate.part37) / float(next_power_of_2(256)), 1.0)"
-                    ),
-                ),
-                ("estimate.part39", "gcd(16, stride2.bounds, stride1.bounds, M) < 16"),
-                ("estimate.part40", "gcd(16, stride3.bounds, stride1.bounds, groups) < 16"),
-                ("estimate.part41", "gcd(16, stride3.bounds, stride2.bounds, sets) < 16"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(1 if estimate.part39 else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2)"
-                        " if stride3.bounds == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40 else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2)"
-                        " if stride2.bounds == 1 else 1, 1),"
-                        " min(min(1 if estimate.part41 else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2)"
-                        " if stride1.bounds == 1 else 1, 1))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "min(1 if gcd(16, stride1.candidates, M) < 16 else gcd(16, stride1.candidates, M), 16, 4)"
-                        " if stride2.candidates == 1 else 1"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "min(1 if gcd(16, stride2.candidates, groups) < 16"
-                        " else gcd(16, stride2.candidates, groups), 16, 4) if stride1.candidates == 1 else 1"
-                    ),
-                ),
-                ("estimate.part45", "max(min(estimate.part43, 1), min(estimate.part44, 1))"),
-                ("estimate.part46", "min(4, cdiv(gpu.warp_size * estimate.part21, next_power_of_2(256)))"),
-                ("estimate.part47", "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part21))"),
-                ("estimate.part48", "log2(float(max(next_power_of_2(256), 2)))"),
-                (
-                    "estimate.part49",
-                    (
-                        "float(estimate.part36 * 2) if estimate.part36 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part38 / estimate.part48"
-                    ),
-                ),
-                (
-                    "estimate.part50",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part1, 4)) *"
-                        " (fitted.nest_issue * float(cdiv(4, min(4, estimate.part22)) + estimate.part28 *"
-                        " cdiv(4, min(4, estimate.part22)) * 5 + cdiv(1, min(1, estimate.part22)) *"
-                        " cdiv(4, min(4, estimate.part22)) * 2 + estimate.part30 * estimate.part23 *"
-                        " (31 + (1 if given.bias else 0)) + estimate.part30 * 2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30 * estimate.part23, estimate.part20))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part30, estimate.part31)) +"
-                        " (0.0 if min(estimate.part31, cdiv(next_power_of_2(256) * 4, estimate.part0 * gpu.warp_size))"
-                        " == estimate.part21 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30))) / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * (float(cdiv(1, min(1, estimate.part22)) * 2) +"
-                        " float(estimate.part29 * estimate.part23) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part36) if estimate.part36 > 0"
-                        " else fitted.select_exchange * estimate.part38) * 2.0)) + 0.0) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part24))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(1, estimate.part0 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part25))) / 1.0) +"
-                        " (0.0 + float(estimate.part29 * estimate.part23) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part46)) +"
-                        " (fitted.nest_across_warps if min(4, estimate.part22) > estimate.part46 else 0.0)) * 1.0 +"
-                        " float(estimate.part24) * (fitted.nest_shuffle * log2(float(estimate.part47)) +"
-                        " (fitted.nest_across_warps if estimate.part27 > estimate.part47 else 0.0)) * estimate.part49)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part51",
-                    (
-                        "float(estimate.part7 * estimate.part0 * gpu.warp_size) * estimate.part50 / rate.lanes /"
-                        " rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part52",
-                    (
-                        "max(float(estimate.part7) / max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part12 + (estimate.part10 * 4.0 if given.bias else 0.0)),"
-                        " 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part54",
-                    "0.0 + float(cdiv(estimate.part1, 4)) * (1.0 / estimate.part53) + 1.0 * (0.0 / estimate.part53)",
-                ),
-                ("estimate.part55", "float(estimate.part6 * tiles(sets, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part56", "max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128))"),
-                ("estimate.part57", "float(fit(1, estimate.part56 // gpu.warp_size))"),
-                ("estimate.part58", "cdiv(max(E // groups, 0), lines * 128)"),
-                ("estimate.part59", "M * groups * estimate.part58 * 128"),
-                ("estimate.part60", "float(min(groups * estimate.part58 * 128 * lines, E) * 4)"),
-                ("estimate.part61", "float(min(estimate.part59, M * max(groups, 0) * estimate.part58 * 128) * 4)"),
-                ("estimate.part62", "cdiv(estimate.part6 * tiles(estimate.part58, 1), gpu.sms)"),
-                ("estimate.part63", "128.0 * float(max(lines, 1))"),
-                ("estimate.part64", "float(max(estimate.part58, 1)) / float(max(estimate.part58, 1))"),
-                (
-                    "estimate.part65",
-                    "estimate.part63 * estimate.part64 * estimate.part9 * estimate.part11 * float(bytes_of(T))",
-                ),
-                ("estimate.part66", "estimate.part63 * estimate.part64 * estimate.part9 * 4.0"),
-                ("estimate.part67", "1.0 * float(max(sets, 1)) * estimate.part9 * estimate.part11 * 8.0"),
-                (
-                    "estimate.part68",
-                    (
-                        "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
-                        " stride3.marks, stride2.marks)"
-                    ),
-                ),
-                ("estimate.part69", "max(estimate.part68 if estimate.part68 < 16 else 1, 1)"),
-                ("estimate.part70", "gcd(16, E // groups, 128 * lines, 128)"),
-                (
-                    "estimate.part71",
-                    (
-                        "max(min(min(estimate.part69 if estimate.part17"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part69 if gcd(16, stride2.logits, 128) < 16"
-                        " else gcd(16, stride2.logits, 128), estimate.part70, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
-                    ),
-                ),
-                ("estimate.part73", "fit(1, estimate.part56 // gpu.warp_size) * gpu.warp_size"),
-                ("estimate.part74", "max(min(estimate.part71, estimate.part56 // estimate.part73), 1)"),
-                (
-                    "estimate.part75",
-                    (
-                        "cdiv(cdiv(128, estimate.part72) * estimate.part72,"
-                        " min(estimate.part73, cdiv(next_power_of_2(128), estimate.part74)))"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    "min(next_power_of_2(lines), cdiv(estimate.part73 * estimate.part74, next_power_of_2(128)))",
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(lines) *"
-                        " next_power_of_2(128))))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    "estimate.part75 * cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77",
-                ),
-                ("estimate.part79", "cdiv(1, min(1, cdiv(estimate.part73 * estimate.part74, next_power_of_2(sets))))"),
-                (
-                    "estimate.part80",
-                    (
-                        "min(min(estimate.part69 if gcd(16, 128) < 16 else gcd(16, 128), estimate.part70, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(128))"
-                    ),
-                ),
-                (
-                    "estimate.part81",
-                    (
-                        "max(min(min(estimate.part69 if estimate.part39"
-                        " else gcd(16, stride2.bounds, stride1.bounds, M), 16, 2) if stride3.bounds == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part40"
-                        " else gcd(16, stride3.bounds, stride1.bounds, groups), 16, 2) if stride2.bounds == 1"
-                        " else 1, 1), min(min(estimate.part69 if estimate.part41"
-                        " else gcd(16, stride3.bounds, stride2.bounds, sets), 16, 2) if stride1.bounds == 1"
-                        " else 1, next_power_of_2(sets)))"
-                    ),
-                ),
-                (
-                    "estimate.part82",
-                    (
-                        "cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
-                        " if next_power_of_2(sets) >= 128 else next_power_of_2(sets)"
-                    ),
-                ),
-                ("estimate.part83", "min(estimate.part73, cdiv(next_power_of_2(sets), estimate.part74))"),
-                (
-                    "estimate.part84",
-                    (
-                        "cdiv(cdiv(max(sets, 1), estimate.part82) * estimate.part82, estimate.part83) *"
-                        " estimate.part79 * estimate.part79"
-                    ),
-                ),
-                ("estimate.part85", "estimate.part75 * estimate.part77 * estimate.part79 * estimate.part79"),
-                (
-                    "estimate.part86",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part71 > 1"
-                        " else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78 * estimate.part79 * estimate.part79) +"
-                        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78 * estimate.part79) if given.bias else 0.0) +"
-                        " (2.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part84) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part78 * estimate.part79 * estimate.part79,"
-                        " estimate.part78 * estimate.part79, estimate.part84, estimate.part85))) + 1.0"
-                    ),
-                ),
-                ("estimate.part87", "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part73))"),
-                (
-                    "estimate.part88",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part65 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part13, estimate.part63 *"
-                        " (estimate.part11 if estimate.part63 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part66 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part63 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part60 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part67 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part14, float(max(sets, 1)) *"
-                        " (estimate.part9 if float(max(sets, 1)) >= float(stride2.bounds) else 1.0)"
-                        " if stride1.bounds == 1 else 1.0) * 8.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part2 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " 128.0 * estimate.part64 * estimate.part9 * estimate.part11 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(max(1.0, estimate.part11"
-                        " if stride4.marks == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride4.marks) else 1.0)"
-                        " if stride3.marks == 1 else 1.0), estimate.part64 *"
-                        " (estimate.part9 if estimate.part64 >= float(stride3.marks) else 1.0)"
-                        " if stride2.marks == 1 else 1.0), 128.0 *"
-                        " (estimate.part64 if 128.0 >= float(stride2.marks) else 1.0) if stride1.marks == 1 else 1.0)"
-                        " * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part86 - estimate.part87) * float(estimate.part73) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part89", "float(estimate.part62) * estimate.part88 / rate.clock"),
-                ("estimate.part90", "33 + (1 if given.bias else 0)"),
-                ("estimate.part91", "gcd(16, stride3.marks, stride2.marks, stride1.marks, M)"),
-                ("estimate.part92", "gcd(16, stride4.marks, stride2.marks, stride1.marks, groups)"),
-                ("estimate.part93", "gcd(16, stride4.marks, stride3.marks, stride1.marks, estimate.part58)"),
-                ("estimate.part94", "gcd(16, stride4.marks, stride3.marks, stride2.marks, 128)"),
-                (
-                    "estimate.part95",
-                    (
-                        "max(min(min(estimate.part69 if estimate.part91 < 16 else estimate.part91, 16, 4)"
-                        " if stride4.marks == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part92 < 16 else estimate.part92, 16, 4)"
-                        " if stride3.marks == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part93 < 16 else estimate.part93, 16, 4)"
-                        " if stride2.marks == 1 else 1, 1),"
-                        " min(min(estimate.part69 if estimate.part94 < 16 else estimate.part94, 16, 4)"
-                        " if stride1.marks == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part96",
-                    "min(next_power_of_2(lines), cdiv(gpu.warp_size * estimate.part74, next_power_of_2(128)))",
-                ),
-                ("estimate.part97", "min(gpu.warp_size, cdiv(next_power_of_2(sets), estimate.part74))"),
-                (
-                    "estimate.part98",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part79 + estimate.part77 + estimate.part78 *"
-                        " estimate.part79 * estimate.part79 * estimate.part90 +"
-                        " cdiv(next_power_of_2(lines), estimate.part76) * 2 + estimate.part78 * 5 +"
-                        " cdiv(next_power_of_2(lines), estimate.part76) * estimate.part77 * 2 + estimate.part78 *"
-                        " estimate.part79 * 2 + estimate.part84 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78 * estimate.part79 * estimate.part79,"
-                        " estimate.part71)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part78 * estimate.part79, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(next_power_of_2(128) * next_power_of_2(lines),"
-                        " estimate.part73)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part78 * estimate.part79))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part84, estimate.part81)) +"
-                        " (0.0 if min(estimate.part81, cdiv(next_power_of_2(sets), estimate.part73)) =="
-                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part84))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part95)) +"
-                        " (0.0 if min(estimate.part95, cdiv(next_power_of_2(128), estimate.part73)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part85))) / 1.0) +"
-                        " (0.0 + float(estimate.part85) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part96)) +"
-                        " (fitted.nest_across_warps if estimate.part76 > estimate.part96 else 0.0)) * 1.0 +"
-                        " float(estimate.part79 * estimate.part79) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
-                        " (fitted.nest_across_warps if estimate.part83 > estimate.part97 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part99",
-                    "float(estimate.part62 * estimate.part73) * estimate.part98 / rate.lanes / rate.clock",
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(float(estimate.part62) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
-                        " / float(estimate.part73), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part65 + (estimate.part66 if given.bias else 0.0) +"
-                        " estimate.part67), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part101", "0.0 + 1.0 * (1.0 / estimate.part53)"),
-                (
-                    "estimate.part102",
-                    "float(estimate.part6 * tiles(estimate.part58, 1)) * fitted.nest_dispatch / rate.clock",
-                ),
-                ("estimate.part103", "min(3 + 6 * sets, max(E // groups, 0))"),
-                ("estimate.part104", "fit(8, next_power_of_2(256) // gpu.warp_size)"),
-                (
-                    "estimate.part105",
-                    (
-                        "float(min(M * groups * cdiv(max(estimate.part103, 1), 256) * 256, M * max(groups, 0) *"
-                        " estimate.part58 * lines * 128) * 8)"
-                    ),
-                ),
-                (
-                    "estimate.part106",
-                    (
-                        "0.0 + estimate.part105 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part105, 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part107", "estimate.part6 * tiles(cdiv(max(estimate.part103, 1), 256), 1)"),
-                ("estimate.part108", "float(max(cdiv(max(estimate.part103, 1), 256), 1))"),
-                (
-                    "estimate.part109",
-                    "256.0 * (estimate.part108 / estimate.part108) * estimate.part9 * estimate.part11 * 8.0",
-                ),
-                (
-                    "estimate.part110",
-                    "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)",
-                ),
-                ("estimate.part111", "max(estimate.part110 if estimate.part110 < 16 else 1, 1)"),
-                ("estimate.part112", "gcd(16, 256 * cdiv(max(estimate.part103, 1), 256), 256)"),
-                (
-                    "estimate.part113",
-                    (
-                        "max(min(min(estimate.part111 if gcd(16, stride2.candidate_keys, stride1.candidate_keys, M) <"
-                        " 16 else gcd(16, stride2.candidate_keys, stride1.candidate_keys, M), 16, 2)"
-                        " if stride3.candidate_keys == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups)"
-                        " < 16 else gcd(16, stride3.candidate_keys, stride1.candidate_keys, groups), 16, 2)"
-                        " if stride2.candidate_keys == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256) <"
-                        " 16 else gcd(16, stride3.candidate_keys, stride2.candidate_keys, 256), estimate.part112, 2)"
-                        " if stride1.candidate_keys == 1 else 1, next_power_of_2(256)))"
-                    ),
-                ),
-                (
-                    "estimate.part114",
-                    "max(min(estimate.part113, next_power_of_2(256) // (estimate.part104 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part115",
-                    "cdiv(1, min(1, cdiv(estimate.part104 * gpu.warp_size * estimate.part114, next_power_of_2(256))))",
-                ),
-                (
-                    "estimate.part116",
-                    "min(estimate.part104 * gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))",
-                ),
-                (
-                    "estimate.part117",
-                    (
-                        "cdiv(cdiv(256, estimate.part26) * estimate.part26, estimate.part116) * estimate.part115 *"
-                        " estimate.part115"
-                    ),
-                ),
-                ("estimate.part118", "float(estimate.part117 * estimate.part115 * estimate.part115)"),
-                (
-                    "estimate.part119",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part115 * estimate.part115) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part115 * estimate.part115)) +"
-                        " (0.0 + (2.0 if estimate.part113 > 1 else fitted.nest_scalar_registers) * estimate.part118 +"
-                        " 0.0 + fitted.nest_registers * estimate.part118)"
-                    ),
-                ),
-                (
-                    "estimate.part120",
-                    "min(min(estimate.part119, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part121",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11"
-                        " if stride3.candidate_keys == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.candidate_keys) else 1.0)"
-                        " if stride2.candidate_keys == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
-                        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >="
-                        " float(stride2.candidate_keys) else 1.0) if stride1.candidate_keys == 1 else 1.0) * 8.0)) *"
-                        " 1.0 / 1.0 + estimate.part109 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part11 if stride3.runs == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part11 if estimate.part9 >= float(stride3.runs) else 1.0)"
-                        " if stride2.runs == 1 else 1.0), 256.0 * (estimate.part108 / estimate.part108) *"
-                        " (estimate.part9 if 256.0 * (estimate.part108 / estimate.part108) >= float(stride2.runs)"
-                        " else 1.0) if stride1.runs == 1 else 1.0) * 8.0))) + 1.0 *"
-                        " (0.0 + estimate.part15 * (1.0 + fitted.nest_load_run / estimate.part16) *"
-                        " (fitted.nest_l1_hit if estimate.part4 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " fitted.nest_spill_bytes * ((estimate.part119 - estimate.part120) *"
-                        " float(estimate.part104 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part122", "float(cdiv(estimate.part107, gpu.sms)) * estimate.part121 / rate.clock"),
-                ("estimate.part123", "log2(float(next_power_of_2(256))) + 1.0"),
-                (
-                    "estimate.part124",
-                    (
-                        "(log2(float(next_power_of_2(256))) * estimate.part123 / 2.0 +"
-                        " (estimate.part123 if next_power_of_2(256) > next_power_of_2(256) else 0.0)) *"
-                        " max(float(next_power_of_2(256)) / float(next_power_of_2(256)), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part125",
-                    (
-                        "max(min(min(estimate.part111 if gcd(16, stride2.runs, stride1.runs, M) < 16"
-                        " else gcd(16, stride2.runs, stride1.runs, M), 16, 2) if stride3.runs == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.runs, stride1.runs, groups) < 16"
-                        " else gcd(16, stride3.runs, stride1.runs, groups), 16, 2) if stride2.runs == 1 else 1, 1),"
-                        " min(min(estimate.part111 if gcd(16, stride3.runs, stride2.runs, 256) < 16"
-                        " else gcd(16, stride3.runs, stride2.runs, 256), estimate.part112, 2)"
-                        " if stride1.runs == 1 else 1, next_power_of_2(256)))"
-                    ),
-                ),
-                ("estimate.part126", "min(gpu.warp_size, cdiv(next_power_of_2(256), estimate.part114))"),
-                (
-                    "estimate.part127",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part115 + estimate.part117 * 2 + estimate.part115 *"
-                        " estimate.part115 * 2) + estimate.part118 *"
-                        " (0.0 + (0.0 + fitted.select_exchange * estimate.part124 * 2.0 + 1.0 + 1.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 *"
-                        " estimate.part115, estimate.part113)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part117 * estimate.part115 * estimate.part115,"
-                        " estimate.part125)) + (0.0 if min(estimate.part125,"
-                        " cdiv(next_power_of_2(256), estimate.part104 * gpu.warp_size)) == estimate.part114"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part118)) / 1.0) +"
-                        " (0.0 + estimate.part118 * (fitted.nest_shuffle * log2(float(estimate.part126)) +"
-                        " (fitted.nest_across_warps if estimate.part116 > estimate.part126 else 0.0)) *"
-                        " (fitted.select_exchange_crossings * estimate.part124 / estimate.part48)) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part115 * estimate.part115) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part115 * estimate.part115,"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, cdiv(1, estimate.part104 * gpu.warp_size))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part115 * estimate.part115))) / 1.0) + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part128",
-                    (
-                        "float(cdiv(estimate.part107, gpu.sms) * estimate.part104 * gpu.warp_size) * estimate.part127"
-                        " / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part129",
-                    (
-                        "max(float(cdiv(estimate.part107, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part120, rate.threads) /"
-                        " float(estimate.part104 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part109), 0.0 * (0.0 + estimate.part15)), 1.0)), 32.0), 1.0),"
-                        " 1.0)"
-                    ),
-                ),
-                ("estimate.part130", "estimate.part101 + 1.0 * (1.0 / estimate.part53)"),
-                ("estimate.part131", "float(estimate.part107) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part132", "float(M * K * 4)"),
-                (
-                    "estimate.part133",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part134",
-                    (
-                        "gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.dgates,"
-                        " stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part135", "max(estimate.part134 if estimate.part134 < 16 else 1, 1)"),
-                (
-                    "estimate.part136",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part135 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part137",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride2.best_2, stride1.best_2, M) < 16"
-                        " else gcd(16, stride2.best_2, stride1.best_2, M), 16, 2) if stride3.best_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part135"
-                        " if gcd(16, stride3.best_2, stride1.best_2, groups) < 16"
-                        " else gcd(16, stride3.best_2, stride1.best_2, groups), 16, 2) if stride2.best_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part135"
-                        " if gcd(16, stride3.best_2, stride2.best_2, 2) < 16"
-                        " else gcd(16, stride3.best_2, stride2.best_2, 2), 16, 2) if stride1.best_2 == 1"
-                        " else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part138",
-                    (
-                        "max(min(estimate.part137, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part139", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.e))"),
-                (
-                    "estimate.part140",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.q2)))",
-                ),
-                ("estimate.part141", "float(cdiv(tile.r, estimate.part139) * estimate.part140)"),
-                (
-                    "estimate.part142",
-                    (
-                        "min(min(1 if estimate.part17 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    (
-                        "max(min(min(estimate.part135 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part135 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part144",
-                    (
-                        "0.0 + (1.0 if estimate.part136 > 1 else fitted.nest_scalar_registers) * estimate.part141 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part142 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part141 + (1.0 if estimate.part143 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part141"
-                    ),
-                ),
-                ("estimate.part145", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part138))"),
-                (
-                    "estimate.part146",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.m * tile.q2))",
-                ),
-                (
-                    "estimate.part147",
-                    "cdiv(tile.q2, estimate.part145) * estimate.part140 * cdiv(tile.g, estimate.part146)",
-                ),
-                ("estimate.part148", "max(min(estimate.part43, tile.m), min(estimate.part44, tile.g))"),
-                ("estimate.part149", "float(estimate.part140 * cdiv(tile.g, estimate.part146))"),
-                (
-                    "estimate.part150",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part138, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part151",
-                    "float(estimate.part140 * cdiv(tile.g, estimate.part146) * cdiv(tile.q, estimate.part150))",
-                ),
-                (
-                    "estimate.part152",
-                    (
-                        "max(min(min(estimate.part135 if estimate.part17"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part135 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part153", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part138))"),
-                ("estimate.part154", "float(cdiv(tile.e, estimate.part153) * estimate.part140)"),
-                (
-                    "estimate.part155",
-                    (
-                        "min(min(estimate.part135 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part156",
-                    "float(cdiv(tile.e, estimate.part153) * cdiv(tile.r, estimate.part139) * estimate.part140)",
-                ),
-                (
-                    "estimate.part157",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part144 +"
-                        " float(cdiv(tile.r, estimate.part139) * estimate.part140 + cdiv(tile.r, estimate.part139) *"
-                        " estimate.part140) + fitted.nest_registers * estimate.part141, 0.0 +"
-                        " (2.0 if estimate.part137 > 1 else fitted.nest_scalar_registers) * float(estimate.part147) +"
-                        " float(estimate.part147) + fitted.nest_registers * float(estimate.part147)), 0.0 +"
-                        " (1.0 if estimate.part148 > 1 else fitted.nest_scalar_registers) * estimate.part149 +"
-                        " estimate.part151 + fitted.nest_registers * estimate.part149), 0.0 + fitted.nest_registers *"
-                        " 1.0), 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part152 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part154 +"
-                        " ((1.0 if estimate.part155 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part153)) if given.bias else 0.0) + estimate.part156 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part153) * estimate.part140,"
-                        " cdiv(tile.e, estimate.part153)))), estimate.part144 + 0.0 + fitted.nest_registers *"
-                        " estimate.part141)"
-                    ),
-                ),
-                (
-                    "estimate.part158",
-                    "min(min(estimate.part157, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part159", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part160", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part161", "1.0 * estimate.part159 * estimate.part160 * 4.0"),
-                ("estimate.part162", "1.0 * estimate.part159 * estimate.part160 * float(bytes_of(T))"),
-                ("estimate.part163", "config.stages if estimate.part138 > 1 else 1"),
-                ("estimate.part164", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part165", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part166", "1.0 * estimate.part164 * estimate.part160 * estimate.part165 * 8.0"),
-                ("estimate.part167", "1.0 * estimate.part160 * estimate.part165 * 4.0"),
-                ("estimate.part168", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part169", "1.0 * estimate.part168 * estimate.part160 * float(bytes_of(T))"),
-                (
-                    "estimate.part170",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part158, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(0.0 * (0.0 + estimate.part161 + estimate.part162 + estimate.part161),"
-                        " float(estimate.part163 - 1) * (0.0 + estimate.part166)), 0.0 * (0.0 + estimate.part167)),"
-                        " 0.0), 0.0 * (0.0 + estimate.part169 +"
-                        " (1.0 * estimate.part168 * 4.0 if given.bias else 0.0))), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part171", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part172",
-                    (
-                        "estimate.part132 + 1.0 * estimate.part132 *"
-                        " max(1.0 - estimate.part133 / max(estimate.part132 *"
-                        " min(estimate.part170 / estimate.part171, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part173", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part174", "float(min(M * groups * 2, M * max(groups, 0) * 2) * 8)"),
-                ("estimate.part175", "max(1.0, estimate.part160 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part176",
-                    (
-                        "0.0 + estimate.part161 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part160 if stride2.dgates == 1 else 1.0), estimate.part159 *"
-                        " (estimate.part160 if estimate.part159 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part162 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part175 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part161 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part160 if stride2.saved_expert == 1 else 1.0), estimate.part159 *"
-                        " (estimate.part160 if estimate.part159 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part177", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part178", "estimate.part177 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part179", "estimate.part178 * cdiv(2, tile.q2) * 144"),
-                ("estimate.part180", "estimate.part177 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part181",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part176 + float(estimate.part179) *"
-                        " (0.0 + estimate.part166 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part160 if stride3.best_2 == 1 else 1.0), estimate.part165 *"
-                        " (estimate.part160 if estimate.part165 >= float(stride3.best_2) else 1.0)"
-                        " if stride2.best_2 == 1 else 1.0), estimate.part164 *"
-                        " (estimate.part165 if estimate.part164 >= float(stride2.best_2) else 1.0)"
-                        " if stride1.best_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + float(estimate.part178 * 144) *"
-                        " (0.0 + estimate.part167 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part160 if stride2.candidates == 1 else 1.0), estimate.part165 *"
-                        " (estimate.part160 if estimate.part165 >= float(stride2.candidates) else 1.0)"
-                        " if stride1.candidates == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 +"
-                        " float(estimate.part177 * 12) * (0.0 + estimate.part169 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part175, estimate.part168 *"
-                        " (estimate.part160 if estimate.part168 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part168 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part168 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part176 + estimate.part162 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part160 if stride2.dlogits == 1 else 1.0)"
-                        " * float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part157 - estimate.part158) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part179, estimate.part178 * 144, estimate.part180,"
-                        " estimate.part177 * 12, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part182", "normalise and 0 < K and K > 0"),
-                ("estimate.part183", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part184",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140,"
-                        " estimate.part136)) + (0.0 if min(estimate.part136, estimate.part183) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140,"
-                        " estimate.part142)) + (0.0 if min(estimate.part142, estimate.part183) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140,"
-                        " estimate.part143)) + (0.0 if min(estimate.part143, estimate.part183) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0"
-                    ),
-                ),
-                ("estimate.part185", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                ("estimate.part186", "min(tile.g, cdiv(gpu.warp_size * estimate.part138, tile.m * tile.q2))"),
-                ("estimate.part187", "min(tile.q, cdiv(gpu.warp_size * estimate.part138, tile.g * tile.m))"),
-                (
-                    "estimate.part188",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part189", "min(tile.r, cdiv(gpu.warp_size * estimate.part138, tile.e))"),
-                (
-                    "estimate.part190",
-                    (
-                        "float(estimate.part140) * (fitted.nest_shuffle * log2(float(estimate.part189)) +"
-                        " (fitted.nest_across_warps if estimate.part139 > estimate.part189 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part191",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part139) * estimate.part140 *"
-                        " ((3 if estimate.part182 else 0) + 19 + (2 if normalise else 0))) + estimate.part184 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part179) *"
-                        " (fitted.nest_issue * float(estimate.part147 * 14) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part147, estimate.part137)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part163 > 1 else 0.0))) +"
-                        " float(estimate.part178 * 144) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part146) * 3 + estimate.part140 *"
-                        " cdiv(tile.g, estimate.part146) * 12) + estimate.part151 * estimate.part185) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part140 * cdiv(tile.g, estimate.part146),"
-                        " estimate.part148)) + (0.0 if min(estimate.part148,"
-                        " cdiv(tile.m * tile.g, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part149)) / 1.0) +"
-                        " (0.0 + estimate.part149 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part138)))) +"
-                        " (fitted.nest_across_warps if estimate.part145 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part138)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part180) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part153) * estimate.part140 *"
-                        " cdiv(tile.q, estimate.part150) * 4 + estimate.part140 * cdiv(tile.q, estimate.part150) * 6)"
-                        " + 0.0 + (0.0 + float(estimate.part140 * cdiv(tile.q, estimate.part150)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part186)) +"
-                        " (fitted.nest_across_warps if estimate.part146 > estimate.part186 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part177 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part153) * 24 + cdiv(tile.e, estimate.part153) *"
-                        " estimate.part140 * estimate.part90) + estimate.part156 * estimate.part185) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part153) * estimate.part140,"
-                        " estimate.part152)) + (0.0 if min(estimate.part152,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part138"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part154)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part153), estimate.part155)) +"
-                        " (0.0 if min(estimate.part155, cdiv(tile.e, config.warps * gpu.warp_size)) =="
-                        " estimate.part138 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(tile.e, estimate.part153)))) / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part154 * (fitted.nest_shuffle * log2(float(estimate.part187)) +"
-                        " (fitted.nest_across_warps if estimate.part150 > estimate.part187 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part139) * estimate.part140 *"
-                        " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part184 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part139) * estimate.part140, estimate.part188)) +"
-                        " (0.0 if min(estimate.part188, estimate.part183) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part141)) / 1.0) +"
-                        " (0.0 + estimate.part141 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part138)))) +"
-                        " (fitted.nest_across_warps if estimate.part153 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part138)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part140 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part182 else 0))) + 0.0 + (0.0 + estimate.part190 + estimate.part190) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part192",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part191 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part193", "float(cdiv(K, tile.r)) * (2.0 / estimate.part53)"),
-                (
-                    "estimate.part194",
-                    (
-                        "0.0 + estimate.part193 + float(estimate.part179) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part163 - 1)))) +"
-                        " float(estimate.part178 * 144) * (1.0 / estimate.part53) + float(estimate.part180) *"
-                        " (0.0 / estimate.part53) + float(estimate.part177 * 12) * (1.0 / estimate.part53) +"
-                        " estimate.part193 + 1.0 * (0.0 / estimate.part53)"
-                    ),
-                ),
-                ("estimate.part195", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.select_visit_cycles", "4470.0"),
-                ("fitted.select_visit_word", "4.36"),
-                ("fitted.select_visit_key", "4.83"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.select_place_cycles", "981.0"),
-                ("fitted.select_place_key", "2.0"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                (
-                    "max(launch.elements, next_power_of_2(256), next_power_of_2(sets), next_power_of_2(lines) *"
-                    " next_power_of_2(128), next_power_of_2(128), next_power_of_2(4) * next_power_of_2(64)) <= 65536"
-                ),
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M) *"
-                    " next_power_of_2(groups) * next_power_of_2(kept)) <= launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("candidates", "call.int", ("M", "max(groups, 0)"), role="scratch"),
-                runtime.Tensor("bounds", "i64", ("M", "max(groups, 0)", "sets"), role="scratch"),
-                runtime.Tensor(
-                    "marks",
-                    "call.int",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128)", "128"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "candidate_keys",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "runs",
-                    "i64",
-                    ("M", "max(groups, 0)", "cdiv(max(E // groups, 0), lines * 128) * lines * 128"),
-                    role="scratch",
-                ),
-                runtime.Tensor("best_2", "i64", ("M", "max(groups, 0)", "2"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_backward_filtered",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(sets, 1)",
-                    warps="fit(2, 4 * next_power_of_2(256) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "bounds", "candidates"),
-                    scalars=(),
-                    values=(
-                        "tiles(sets, 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "sets",
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "4",
-                        "gcd(16, 256, stride2.logits) if gcd(16, 256, stride2.logits) < 16 else 1",
-                        "cdiv(next_power_of_2(256), 16)",
-                        "given.bias",
-                        "1",
-                        "max(cdiv(2, sets), 1) if cdiv(2, sets) <= 16 else 0",
-                        "next_power_of_2(max(min(cdiv(2, sets), 256), 1))",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_filtered_2",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                    warps=(
-                        "fit(1, max(next_power_of_2(sets), next_power_of_2(lines) * next_power_of_2(128)) //"
-                        " gpu.warp_size)"
-                    ),
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "bounds", "marks"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "sets",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "lines",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(lines)",
-                        "divides(next_power_of_2(lines), lines)",
-                        "next_power_of_2(sets)",
-                        (
-                            "gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
-                            " stride3.marks, stride2.marks)"
-                            " if gcd(16, 128, sets, stride2.logits, stride3.bounds, stride2.bounds, stride4.marks,"
-                            " stride3.marks, stride2.marks) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8"
-                            " if next_power_of_2(sets) >= 1024 and divides(64, sets) else 4)"
-                            " if next_power_of_2(sets) >= 128 else next_power_of_2(sets)) *"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)), sets)"
-                        ),
-                        (
-                            "cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)) *"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)) -"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
-                        ),
-                        (
-                            "cdiv(max(sets, 1), cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128"
-                            " else next_power_of_2(sets)) *"
-                            " (cdiv(next_power_of_2(sets), 8 if next_power_of_2(sets) >= 1024"
-                            " and divides(64, sets) else 4) if next_power_of_2(sets) >= 128 else next_power_of_2(sets))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "cdiv(next_power_of_2(128), 16)",
-                        "given.bias",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_filtered_3",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                    warps="fit(4, next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "marks", "candidates", "candidate_keys"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), lines * 128), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "dtype(call.int)",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        (
-                            "gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits,"
-                            " stride3.candidate_keys, stride2.candidate_keys)"
-                            " if gcd(16, 128, stride4.marks, stride3.marks, stride2.marks, stride2.logits,"
-                            " stride3.candidate_keys, stride2.candidate_keys) < 16 else 1"
-                        ),
-                        "1",
-                        "groups",
-                        "lines",
-                        "given.bias",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_filtered_4",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) *"
-                        " tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)"
-                    ),
-                    warps="fit(8, next_power_of_2(256) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("candidates", "candidate_keys", "runs"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 256), 1)",
-                        "tiles(groups, 1)",
-                        "lines",
-                        "dtype(call.int)",
-                        "1",
-                        "sets",
-                        "E",
-                        "groups",
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "next_power_of_2(256)",
-                        (
-                            "divides(cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)), 256)"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) -"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        (
-                            "cdiv(256, cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024"
-                            " and divides(64, 256) else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256)) *"
-                            " (cdiv(next_power_of_2(256), 8 if next_power_of_2(256) >= 1024 and divides(64, 256)"
-                            " else 4) if next_power_of_2(256) >= 128 else next_power_of_2(256))"
-                        ),
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "1",
-                        (
-                            "gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs, stride2.runs)"
-                            " if gcd(16, 256, stride3.candidate_keys, stride2.candidate_keys, stride3.runs,"
-                            " stride2.runs) < 16 else 1"
-                        ),
-                        "0",
-                        "next_power_of_2(256)",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_filtered_5",
-                    programs=(
-                        "tiles(M, 1) * tiles(groups, 1) *"
-                        " tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)"
-                    ),
-                    warps="fit(4, next_power_of_2(4) * next_power_of_2(64) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("candidates", "runs", "best_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(min(3 + 6 * sets, max(E // groups, 0)), 1), 64), 1)",
-                        "tiles(groups, 1)",
-                        "lines",
-                        "dtype(call.int)",
-                        "1",
-                        "sets",
-                        "E",
-                        "groups",
-                        "next_power_of_2(64)",
-                        "divides(next_power_of_2(64), 64)",
-                        "next_power_of_2(4)",
-                        "divides(next_power_of_2(4), 4)",
-                        "config.overlap",
-                        "1",
-                        "1",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_filtered_6",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "candidates", "best_2"),
-                    scalars=("scale",),
-                    values=(
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "gcd(16, 2, E, K, stride3.best_2, stride2.best_2, stride2.logits, stride2.dgates,"
-                            " stride2.saved_expert) if gcd(16, 2, E, K, stride3.best_2, stride2.best_2,"
-                            " stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "E",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "divides(tile.q2, 2)",
-                        "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="merged",
-            digest="cab1e67af4b9",
-            applies=(
-                "M * max(groups, 0) * max(E // groups, 0) + M * max(groups, 0) * max(E // groups, 0) <= 16 *"
-                " max(M * E + M * K + M * K + M * E, 262144)"
-            ),
-            preferred="max(E // groups, 0) > 4096",
-            knobs=(
-                runtime.Knob(
-                    "tile.sorted",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(max(E // groups, 0), min(gpu.tile,"
-                        " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)), 64)"
-                            " if stride1.runs_2 > 1 or 5 * max(E // groups, 0) < 4 *"
-                            " fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))) *"
-                            " cdiv(max(E // groups, 0), fit(max(E // groups, 0),"
-                            " min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
-                        ),
-                        (
-                            "fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)), 64"
-                            " if 8 * max(E // groups, 0) >= 448 * cdiv(max(E // groups, 0), 64) else 32"
-                            " if 8 * max(E // groups, 0) >= 224 * cdiv(max(E // groups, 0), 32) else 16)"
-                            " if 5 * max(E // groups, 0) < 4 *"
-                            " fit(max(E // groups, 0), min(gpu.tile,"
-                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))) *"
-                            " cdiv(max(E // groups, 0), fit(max(E // groups, 0),"
-                            " min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))))"
-                            " else min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(groups, min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) //"
-                        " tile.sorted)"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) //"
-                        " (tile.g * tile.sorted))"
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.g * tile.m))",
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile // tile.m, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile // tile.m, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile // tile.m, 64)) *"
-                            " cdiv(E, fit(E, min(2 * gpu.tile // tile.m, 64))) else min(2 * gpu.tile // tile.m, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.r",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // (tile.m * tile.e))",
-                    alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // (tile.m * tile.e))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.g * tile.m, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.g * tile.m, tile.m * tile.e)))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                ),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1365 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob(
-                    "overlap",
-                    ("none", "within", "late", "early", "prefetch"),
-                    (
-                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(max(E // groups, 0), tile.sorted) *"
-                        " tile.m * tile.g * tile.sorted > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(max(E // groups, 0), tile.sorted) * tile.m"
-                        " * tile.g * tile.sorted <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
-                    ),
-                ),
-            ),
-            estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part2, M * E) * bytes_of(T)) +"
-                " (estimate.part3 if given.bias else 0.0) +"
-                " (0.0 + estimate.part5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part5, 1.0),"
-                " 0.0))) / rate.memory, estimate.part26, estimate.part36,"
-                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * estimate.part34)) * fitted.nest_shuffle_latency +"
-                " estimate.part35 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part25) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
-                " (estimate.part26 + estimate.part36 + estimate.part40)) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(10) * min(estimate.part41 / float(1024), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1024 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(11) * min(estimate.part41 / float(2048), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2048 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(12) * min(estimate.part41 / float(4096), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4096 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(13) * min(estimate.part41 / float(8192), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8192 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(14) * min(estimate.part41 / float(16384), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 16384 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(15) * min(estimate.part41 / float(32768), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 32768 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(16) * min(estimate.part41 / float(65536), 1.0) *"
-                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 65536 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(17) * min(estimate.part41 / float(131072), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 131072"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(18) * min(estimate.part41 / float(262144), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 262144"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(19) * min(estimate.part41 / float(524288), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 524288"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(20) * min(estimate.part41 / float(1048576), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1048576"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(21) * min(estimate.part41 / float(2097152), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2097152"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(22) * min(estimate.part41 / float(4194304), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4194304"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(23) * min(estimate.part41 / float(8388608), 1.0)"
-                " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8388608"
-                " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(24) *"
-                " min(estimate.part41 / float(16777216), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 16777216 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(25) *"
-                " min(estimate.part41 / float(33554432), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 33554432 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(26) *"
-                " min(estimate.part41 / float(67108864), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 67108864 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(27) *"
-                " min(estimate.part41 / float(134217728), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 134217728 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(28) *"
-                " min(estimate.part41 / float(268435456), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 268435456 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(29) *"
-                " min(estimate.part41 / float(536870912), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 536870912 else 0.0) +"
-                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part41 * (fitted.select_merge_key + float(30) *"
-                " min(estimate.part41 / float(1073741824), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
-                " rate.clock if max(E // groups, 0) > 1073741824 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part80 +"
-                " (estimate.part81 * max(1.0 - estimate.part43 / max(estimate.part81, 1.0), 0.0) + 1.0 *"
-                " estimate.part81 * max(1.0 - estimate.part43 /"
-                " max(estimate.part81 * min(estimate.part78 / estimate.part79, 1.0), 1.0), 0.0)) + estimate.part80 +"
-                " estimate.part83 + estimate.part83 +"
-                " (float(E * 4) * max(1.0 - estimate.part43 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part79 * estimate.part90 /"
-                " rate.clock, estimate.part101, (max(estimate.part79 / estimate.part78, 1.0) *"
-                " (estimate.part103 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part87 * 144) * (0.0 + log2(float(estimate.part55)) * 1.0) +"
-                " float(estimate.part89) * (0.0 + log2(float(estimate.part56)) *"
-                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part86 * 12) *"
-                " (0.0 + log2(float(estimate.part59)) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part62)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
-                " (0.0 + log2(float(estimate.part49)) * 1.0 + log2(float(estimate.part49)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part100 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part90) +"
-                " max(max(estimate.part79 / estimate.part78, 1.0) * estimate.part103 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part104) + fitted.nest_not_overlapped *"
-                " (estimate.part79 * estimate.part90 / rate.clock + estimate.part101 + estimate.part104))"
-            ),
-            terms=(
-                ("stride3.runs_2", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
-                ("stride2.runs_2", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
-                ("stride1.runs_2", "1 if max(E // groups, 0) > 1 else 0"),
-                ("stride3.merged", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
-                ("stride2.merged", "max(E // groups, 0) if max(groups, 0) > 1 else 0"),
-                ("stride1.merged", "1 if max(E // groups, 0) > 1 else 0"),
-                (
-                    "merges",
-                    (
-                        "int(max(E // groups, 0) > 1024) + int(max(E // groups, 0) > 2048) +"
-                        " int(max(E // groups, 0) > 4096) + int(max(E // groups, 0) > 8192) +"
-                        " int(max(E // groups, 0) > 16384) + int(max(E // groups, 0) > 32768) +"
-                        " int(max(E // groups, 0) > 65536) + int(max(E // groups, 0) > 131072) +"
-                        " int(max(E // groups, 0) > 262144) + int(max(E // groups, 0) > 524288) +"
-                        " int(max(E // groups, 0) > 1048576) + int(max(E // groups, 0) > 2097152) +"
-                        " int(max(E // groups, 0) > 4194304) + int(max(E // groups, 0) > 8388608) +"
-                        " int(max(E // groups, 0) > 16777216) + int(max(E // groups, 0) > 33554432) +"
-                        " int(max(E // groups, 0) > 67108864) + int(max(E // groups, 0) > 134217728) +"
-                        " int(max(E // groups, 0) > 268435456) + int(max(E // groups, 0) > 536870912) +"
-                        " int(max(E // groups, 0) > 1073741824)"
-                    ),
-                ),
-                ("aligned.runs_2", "True"),
-                ("bytes.runs_2", "8"),
-                ("aligned.merged", "True"),
-                ("bytes.merged", "8"),
-                (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.g * tile.sorted, tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m,"
-                        " tile.q * tile.m * tile.e, tile.m * tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "fit(4, next_power_of_2(1024) // gpu.warp_size)"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), 1024)"),
-                ("estimate.part2", "M * groups * estimate.part1 * 1024"),
-                ("estimate.part3", "float(min(groups * estimate.part1 * 1024, E) * 4)"),
-                ("estimate.part4", "M * max(groups, 0) * max(E // groups, 0)"),
-                ("estimate.part5", "float(min(estimate.part2, estimate.part4) * 8)"),
-                ("estimate.part6", "tiles(M, 1) * tiles(groups, 1) * tiles(estimate.part1, 1)"),
-                ("estimate.part7", "1024.0 * (float(max(estimate.part1, 1)) / float(max(estimate.part1, 1)))"),
-                ("estimate.part8", "float(max(groups, 1)) / float(max(groups, 1))"),
-                ("estimate.part9", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part10", "estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
-                ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part12", "gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2)"),
-                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
-                ("estimate.part14", "gcd(16, E // groups, 1024)"),
-                (
-                    "estimate.part15",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part11"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
-                        " min(min(estimate.part13 if gcd(16, stride2.logits, 1024) < 16"
-                        " else gcd(16, stride2.logits, 1024), estimate.part14, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    (
-                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
-                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
-                    ),
-                ),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part15, next_power_of_2(1024) // (estimate.part0 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part18",
-                    "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part17))",
-                ),
-                (
-                    "estimate.part19",
-                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(1024))))",
-                ),
-                (
-                    "estimate.part20",
-                    "cdiv(cdiv(1024, estimate.part16) * estimate.part16, estimate.part18) * estimate.part19",
-                ),
-                ("estimate.part21", "float(estimate.part20 * estimate.part19 * estimate.part19)"),
-                (
-                    "estimate.part22",
-                    (
-                        "min(min(estimate.part13 if gcd(16, 1024) < 16 else gcd(16, 1024), estimate.part14, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(1024))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part21 +"
-                        " ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20 * estimate.part19) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part20 * estimate.part19 * estimate.part19,"
-                        " estimate.part20 * estimate.part19))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.logits == 1 else 1.0),"
-                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part7 * estimate.part8 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part7 * estimate.part8 * estimate.part9 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.runs_2 == 1"
-                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.runs_2)"
-                        " else 1.0) if stride2.runs_2 == 1 else 1.0), estimate.part7 *"
-                        " (estimate.part8 if estimate.part7 >= float(stride2.runs_2) else 1.0)"
-                        " if stride1.runs_2 == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part23 - estimate.part24) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part26", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part25 / rate.clock"),
-                ("estimate.part27", "log2(float(next_power_of_2(1024))) + 1.0"),
-                (
-                    "estimate.part28",
-                    (
-                        "(log2(float(next_power_of_2(1024))) * estimate.part27 / 2.0 +"
-                        " (estimate.part27 if next_power_of_2(1024) > next_power_of_2(1024) else 0.0)) *"
-                        " max(float(next_power_of_2(1024)) / float(next_power_of_2(1024)), 1.0)"
-                    ),
-                ),
-                ("estimate.part29", "cdiv(next_power_of_2(1024), estimate.part0 * gpu.warp_size)"),
-                ("estimate.part30", "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16"),
-                ("estimate.part31", "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part30"
-                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1 else 1, 1),"
-                        " min(min(estimate.part13 if estimate.part31"
-                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
-                        " else 1, 1), min(min(estimate.part13"
-                        " if gcd(16, stride3.runs_2, stride2.runs_2, 1024) < 16"
-                        " else gcd(16, stride3.runs_2, stride2.runs_2, 1024), gcd(16, 1024), 2)"
-                        " if stride1.runs_2 == 1 else 1, next_power_of_2(1024)))"
-                    ),
-                ),
-                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part17))"),
-                (
-                    "estimate.part34",
-                    "fitted.select_exchange_crossings * estimate.part28 / log2(float(max(next_power_of_2(1024), 2)))",
-                ),
-                (
-                    "estimate.part35",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part19 * 2 + estimate.part20 * 7) + estimate.part21 *"
-                        " (0.0 + (0.0 + fitted.select_exchange * estimate.part28 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 +"
-                        " 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part20 * estimate.part19 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
-                        " estimate.part15)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part20 * estimate.part19, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part29) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part20 * estimate.part19))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
-                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part29) == estimate.part17"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
-                        " (0.0 + estimate.part21 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part18 > estimate.part33 else 0.0)) * estimate.part34)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part36",
-                    (
-                        "float(cdiv(estimate.part6, gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part35 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part10 +"
-                        " (estimate.part7 * estimate.part8 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part39", "0.0 + 1.0 * (1.0 / estimate.part38)"),
-                ("estimate.part40", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part41", "float(max(E // groups, 0))"),
-                ("estimate.part42", "float(M * K * 4)"),
-                (
-                    "estimate.part43",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part44",
-                    (
-                        "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
-                        " stride2.logits, stride2.dgates, stride2.saved_expert)"
-                    ),
-                ),
-                ("estimate.part45", "max(estimate.part44 if estimate.part44 < 16 else 1, 1)"),
-                (
-                    "estimate.part46",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "max(min(min(estimate.part45 if estimate.part30"
-                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part45 if estimate.part31"
-                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part45"
-                        " if gcd(16, stride3.runs_2, stride2.runs_2, 2) < 16"
-                        " else gcd(16, stride3.runs_2, stride2.runs_2, 2), 16, 2) if stride1.runs_2 == 1"
-                        " else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part48",
-                    (
-                        "max(min(estimate.part47, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
-                        " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part49", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.e))"),
-                (
-                    "estimate.part50",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.q2)))",
-                ),
-                ("estimate.part51", "float(cdiv(tile.r, estimate.part49) * estimate.part50)"),
-                (
-                    "estimate.part52",
-                    (
-                        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part45 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part54",
-                    (
-                        "0.0 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * estimate.part51 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part51 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part51"
-                    ),
-                ),
-                ("estimate.part55", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part48))"),
-                (
-                    "estimate.part56",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.m * tile.q2))",
-                ),
-                ("estimate.part57", "cdiv(tile.q2, estimate.part55) * estimate.part50 * cdiv(tile.g, estimate.part56)"),
-                (
-                    "estimate.part58",
-                    (
-                        "max(min(min(estimate.part45 if gcd(16, stride2.merged, stride1.merged, M) < 16"
-                        " else gcd(16, stride2.merged, stride1.merged, M), 16, 2) if stride3.merged == 1"
-                        " else 1, tile.m), min(min(estimate.part45"
-                        " if gcd(16, stride3.merged, stride1.merged, groups) < 16"
-                        " else gcd(16, stride3.merged, stride1.merged, groups), 16, 2) if stride2.merged == 1"
-                        " else 1, tile.g), min(min(estimate.part45"
-                        " if gcd(16, stride3.merged, stride2.merged, 2) < 16"
-                        " else gcd(16, stride3.merged, stride2.merged, 2), 16, 2) if stride1.merged == 1"
-                        " else 1, tile.q2))"
-                    ),
-                ),
-                (
-                    "estimate.part59",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.g * tile.m))",
-                ),
-                (
-                    "estimate.part60",
-                    "float(estimate.part50 * cdiv(tile.g, estimate.part56) * cdiv(tile.q, estimate.part59))",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "max(min(min(estimate.part45 if estimate.part11"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part45 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part62", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part48))"),
-                ("estimate.part63", "float(cdiv(tile.e, estimate.part62) * estimate.part50)"),
-                (
-                    "estimate.part64",
-                    (
-                        "min(min(estimate.part45 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    "float(cdiv(tile.e, estimate.part62) * cdiv(tile.r, estimate.part49) * estimate.part50)",
-                ),
-                (
-                    "estimate.part66",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part54 +"
-                        " float(cdiv(tile.r, estimate.part49) * estimate.part50 + cdiv(tile.r, estimate.part49) *"
-                        " estimate.part50) + fitted.nest_registers * estimate.part51, 0.0 +"
-                        " (2.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part57) +"
-                        " (2.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part57) +"
-                        " float(estimate.part57) + fitted.nest_registers * float(estimate.part57)), estimate.part60 +"
-                        " fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part63 + ((1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part62)) if given.bias else 0.0) + estimate.part65 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part62) * estimate.part50,"
-                        " cdiv(tile.e, estimate.part62)))), estimate.part54 + 0.0 + fitted.nest_registers *"
-                        " estimate.part51)"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "min(min(estimate.part66, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part68", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part69", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part70", "1.0 * estimate.part68 * estimate.part69 * 4.0"),
-                ("estimate.part71", "1.0 * estimate.part68 * estimate.part69 * float(bytes_of(T))"),
-                ("estimate.part72", "config.stages if estimate.part48 > 1 else 1"),
-                ("estimate.part73", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part74", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part75", "1.0 * estimate.part73 * estimate.part69 * estimate.part74 * 8.0"),
-                ("estimate.part76", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part77", "1.0 * estimate.part76 * estimate.part69 * float(bytes_of(T))"),
-                (
-                    "estimate.part78",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part70 + estimate.part71 + estimate.part70),"
-                        " float(estimate.part72 - 1) * (0.0 + estimate.part75 + estimate.part75)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part77 + (1.0 * estimate.part76 * 4.0 if given.bias else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part79", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part80",
-                    (
-                        "estimate.part42 + 1.0 * estimate.part42 *"
-                        " max(1.0 - estimate.part43 / max(estimate.part42 *"
-                        " min(estimate.part78 / estimate.part79, 1.0), 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part81", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part82", "float(min(M * groups * 2, estimate.part4) * 8)"),
-                ("estimate.part83", "estimate.part82 * max(1.0 - estimate.part43 / max(estimate.part82, 1.0), 0.0)"),
-                ("estimate.part84", "max(1.0, estimate.part69 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part85",
-                    (
-                        "0.0 + estimate.part70 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part69 if stride2.dgates == 1 else 1.0), estimate.part68 *"
-                        " (estimate.part69 if estimate.part68 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part71 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part84 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part70 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part69 if stride2.saved_expert == 1 else 1.0), estimate.part68 *"
-                        " (estimate.part69 if estimate.part68 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part86", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part87", "estimate.part86 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part88", "estimate.part87 * cdiv(2, tile.q2) * 144"),
-                ("estimate.part89", "estimate.part86 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part90",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part85 + float(estimate.part88) *"
-                        " (0.0 + estimate.part75 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part69 if stride3.runs_2 == 1 else 1.0), estimate.part74 *"
-                        " (estimate.part69 if estimate.part74 >= float(stride3.runs_2) else 1.0)"
-                        " if stride2.runs_2 == 1 else 1.0), estimate.part73 *"
-                        " (estimate.part74 if estimate.part73 >= float(stride2.runs_2) else 1.0)"
-                        " if stride1.runs_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part75 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part69 if stride3.merged == 1"
-                        " else 1.0), estimate.part74 * (estimate.part69"
-                        " if estimate.part74 >= float(stride3.merged) else 1.0) if stride2.merged == 1 else 1.0),"
-                        " estimate.part73 * (estimate.part74 if estimate.part73 >= float(stride2.merged) else 1.0)"
-                        " if stride1.merged == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + 0.0 + 0.0 +"
-                        " float(estimate.part86 * 12) * (0.0 + estimate.part77 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part84, estimate.part76 *"
-                        " (estimate.part69 if estimate.part76 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part76 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part76 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part85 + estimate.part71 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part69 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part66 - estimate.part67) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part88, estimate.part87 * 144, estimate.part89,"
-                        " estimate.part86 * 12, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part91", "normalise and 0 < K and K > 0"),
-                ("estimate.part92", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part93",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50,"
-                        " estimate.part46)) + (0.0 if min(estimate.part46, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50,"
-                        " estimate.part52)) + (0.0 if min(estimate.part52, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50,"
-                        " estimate.part53)) + (0.0 if min(estimate.part53, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0"
-                    ),
-                ),
-                ("estimate.part94", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                ("estimate.part95", "min(tile.g, cdiv(gpu.warp_size * estimate.part48, tile.m * tile.q2))"),
-                ("estimate.part96", "min(tile.q, cdiv(gpu.warp_size * estimate.part48, tile.g * tile.m))"),
-                (
-                    "estimate.part97",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part98", "min(tile.r, cdiv(gpu.warp_size * estimate.part48, tile.e))"),
-                (
-                    "estimate.part99",
-                    (
-                        "float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part98)) +"
-                        " (fitted.nest_across_warps if estimate.part49 > estimate.part98 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part49) * estimate.part50 *"
-                        " ((3 if estimate.part91 else 0) + 19 + (2 if normalise else 0))) + estimate.part93 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part88) *"
-                        " (fitted.nest_issue * float(cdiv(tile.q2, estimate.part55) + estimate.part57 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part47)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part57))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part72 > 1 else 0.0))) +"
-                        " float(estimate.part87 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part56) * 3 + estimate.part50 * cdiv(tile.g, estimate.part56) *"
-                        " 11) + estimate.part60 * estimate.part94) + 0.0 +"
-                        " (0.0 + float(estimate.part50 * cdiv(tile.g, estimate.part56)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part48)))) +"
-                        " (fitted.nest_across_warps if estimate.part55 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part48)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part89) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part62) * estimate.part50 *"
-                        " cdiv(tile.q, estimate.part59) * 4 + estimate.part50 * cdiv(tile.q, estimate.part59) * 6) +"
-                        " 0.0 + (0.0 + float(estimate.part50 * cdiv(tile.q, estimate.part59)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part95)) +"
-                        " (fitted.nest_across_warps if estimate.part56 > estimate.part95 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part86 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part62) * 24 + cdiv(tile.e, estimate.part62) * estimate.part50"
-                        " * (33 + (1 if given.bias else 0))) + estimate.part65 * estimate.part94) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part62) * estimate.part50,"
-                        " estimate.part61)) + (0.0 if min(estimate.part61,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part48"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part62), estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part48"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part62))))"
-                        " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part63 * (fitted.nest_shuffle * log2(float(estimate.part96)) +"
-                        " (fitted.nest_across_warps if estimate.part59 > estimate.part96 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part49) * estimate.part50 *"
-                        " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part93 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50, estimate.part97)) +"
-                        " (0.0 if min(estimate.part97, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0) +"
-                        " (0.0 + estimate.part51 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part48)))) +"
-                        " (fitted.nest_across_warps if estimate.part62 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part48)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part91 else 0))) + 0.0 + (0.0 + estimate.part99 + estimate.part99) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part100 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part102", "float(cdiv(K, tile.r)) * (2.0 / estimate.part38)"),
-                (
-                    "estimate.part103",
-                    (
-                        "0.0 + estimate.part102 + float(estimate.part88) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part72 - 1)))) +"
-                        " float(estimate.part87 * 144) * (0.0 / estimate.part38) + float(estimate.part89) *"
-                        " (0.0 / estimate.part38) + float(estimate.part86 * 12) * (1.0 / estimate.part38) +"
-                        " estimate.part102 + 1.0 * (0.0 / estimate.part38)"
-                    ),
-                ),
-                ("estimate.part104", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.select_merge_cycles", "10200.0"),
-                ("fitted.select_merge_key", "2.85"),
-                ("fitted.select_merge_probe", "0.219"),
-                ("fitted.select_pass_crossings", "4.46"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("invariance.batch", "M"),
-                ("invariance.is_requested", "False"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(1024)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.pdl or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.sorted <= next_power_of_2(max(E // groups, 0))",
-                "tile.g <= next_power_of_2(groups)",
-                "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.e <= next_power_of_2(E)",
-                "tile.r <= next_power_of_2(K)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(max(E // groups, 0)) * next_power_of_2(groups) * next_power_of_2(M) *"
-                    " next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(kept)) <="
-                    " launch.elements"
-                ),
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 128 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("runs_2", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
-                runtime.Tensor("merged", "i64", ("M", "max(groups, 0)", "max(E // groups, 0)"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    "grouped_routing_backward_merged",
-                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 1024), 1)",
-                    warps="fit(4, next_power_of_2(1024) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("logits", "bias", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(cdiv(max(E // groups, 0), 1024), 1)",
-                        "tiles(groups, 1)",
-                        "E",
-                        "M",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "groups",
-                        "1",
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        "next_power_of_2(1024)",
-                        (
-                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)), 1024)"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) -"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        (
-                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
-                            " else next_power_of_2(1024)) *"
-                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
-                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
-                        ),
-                        "config.overlap",
-                        (
-                            "gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "cdiv(next_power_of_2(1024), 16)",
-                        "given.bias",
-                        "0",
-                        "next_power_of_2(1024)",
-                        "True",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 1024 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "10",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 2048 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "11",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 4096 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "12",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 8192 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "13",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 16384 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "14",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 32768 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "15",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 65536 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "16",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 131072 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "17",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 262144 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "18",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 524288 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "19",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 1048576 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "20",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 2097152 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "21",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 4194304 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "22",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 8388608 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "23",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 16777216 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "24",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 33554432 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "25",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 67108864 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "26",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 134217728 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "27",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 268435456 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "28",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 536870912 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("merged", "runs_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "29",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_2",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
-                        " if max(E // groups, 0) > 1073741824 else 0"
-                    ),
-                    warps="fit(8, tile.sorted // 128)",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("runs_2", "merged"),
-                    scalars=(),
-                    values=(
-                        "tiles(max(E // groups, 0), tile.sorted)",
-                        "tiles(groups, tile.g)",
-                        "E",
-                        "30",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "groups",
-                        "tile.sorted",
-                        (
-                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
-                            " and max(E // groups, 0) % 2 == 1"
-                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
-                        ),
-                        "divides(tile.sorted, max(E // groups, 0))",
-                        "config.overlap",
-                    ),
-                ),
-                runtime.Launch(
-                    "grouped_routing_backward_merged_3",
-                    programs="tiles(M, tile.m)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits", "runs_2", "merged"),
-                    scalars=("scale",),
-                    values=(
-                        "merges",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "config.overlap",
-                        (
-                            "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
-                            " stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
-                            " stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        "cdiv(tile.r, 16)",
-                        "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "E",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "divides(tile.q2, 2)",
-                        "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                    options=(
-                        ("debug", "True"),
-                        ("sanitize_overflow", "False"),
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="streamed",
-            digest="b6be0da2861f",
-            applies="kept <= 1024 and K <= 1024",
-            preferred=(
-                "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
-                " and next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384)"
-            ),
-            knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E // groups, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E // groups, min(2 * gpu.tile, 256))",
-                        "fit(E // groups, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E // groups, min(2 * gpu.tile, 64"
-                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, min(2 * gpu.tile, 256))",
-                        "fit(E, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -5146,46 +1220,17 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.i, 1))",
-                    alternatives=(
-                        "fit(groups, min(2 * gpu.tile // max(tile.i, 1), gpu.tile // 2 // max(tile.i, 1)))",
-                        "fit(groups, 2 * gpu.tile // max(tile.i, 1) // 16)",
-                    ),
-                ),
-                runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), M // (2 * gpu.sms)))",
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
                     alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), gpu.tile // 2 //"
-                            " max(tile.r, tile.g * tile.i, tile.g, tile.e), M // (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.r, tile.g * tile.i, tile.g, tile.e), M //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
                     ),
                 ),
                 runtime.Knob(
-                    "tile.q2",
+                    "tile.m_i1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.m * tile.g))",
-                    alternatives=(
-                        "fit(2, min(2 * gpu.tile // (tile.m * tile.g), gpu.tile // 2 // (tile.m * tile.g)))",
-                        "fit(2, 4 * (2 * gpu.tile // (tile.m * tile.g)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // (tile.m * tile.e))",
-                    alternatives=(
-                        "fit(kept, min(2 * gpu.tile // (tile.m * tile.e), gpu.tile // 2 // (tile.m * tile.e)))",
-                        "fit(kept, 4 * (2 * gpu.tile // (tile.m * tile.e)))",
-                    ),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
                 ),
                 runtime.Knob(
                     "warps",
@@ -5199,61 +1244,65 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m"
-                        " * tile.g, tile.q * tile.m * tile.e) > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m *"
-                        " tile.g, tile.q * tile.m * tile.e) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 +"
-                " (estimate.part43 + 1.0 * estimate.part43 *"
-                " max(1.0 - estimate.part1 / max(estimate.part43 * min(estimate.part40 / estimate.part41, 1.0), 1.0),"
-                " 0.0)) + estimate.part42 + (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part41 * estimate.part50 /"
-                " rate.clock, estimate.part72, (max(estimate.part41 / estimate.part40, 1.0) *"
-                " (estimate.part75 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part56 * (0.0 + log2(float(estimate.part16)) * estimate.part57) +"
-                " float(estimate.part47) * (0.0 + log2(float(estimate.part20)) * 1.0) + estimate.part61 *"
-                " (0.0 + log2(float(estimate.part17)) * estimate.part64) + float(estimate.part46) *"
-                " (0.0 + log2(float(estimate.part62)) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part24)) * estimate.part69) + 1.0 *"
-                " (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part71 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
-                " max(max(estimate.part41 / estimate.part40, 1.0) * estimate.part75 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part76) + fitted.nest_not_overlapped *"
-                " (estimate.part41 * estimate.part50 / rate.clock + estimate.part72 + estimate.part76))"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 *"
+                " float(estimate.part24 * bytes_of(T)) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
+                " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
+                " (0.0 + float(estimate.part24 * 4) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part22 * estimate.part28 / rate.clock, estimate.part38,"
+                " (max(estimate.part22 / estimate.part21, 1.0) *"
+                " (estimate.part41 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part37 * estimate.part42 + estimate.part28) +"
+                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part41 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43) + fitted.nest_not_overlapped *"
+                " (estimate.part22 * estimate.part28 / rate.clock + estimate.part38 + estimate.part43)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part44 * max(1.0 - estimate.part2 / max(estimate.part44, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part55, estimate.part59,"
+                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part58 * estimate.part42 + estimate.part54) +"
+                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part55 + estimate.part59 + estimate.part62))"
             ),
             terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, tile.m_i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
                 (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m *"
-                        " tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "float(M * K * 4)"),
-                (
-                    "estimate.part1",
+                    "estimate.part2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part2", "gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"),
-                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part4",
                     (
@@ -5263,46 +1312,8 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part6",
-                    (
-                        "min(min(estimate.part3 if estimate.part5"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part7", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(estimate.part6, min(min(estimate.part3 if estimate.part7 < 16"
-                        " else estimate.part7, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part8, min(max(tile.m * tile.r, tile.m * tile.g * tile.i, tile.q2 * tile.m *"
-                        " tile.g, tile.q * tile.m * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part10", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))"),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.r)))",
-                ),
-                ("estimate.part12", "float(cdiv(tile.r, estimate.part10) * estimate.part11)"),
-                (
-                    "estimate.part13",
-                    (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
+                    "estimate.part5",
                     (
                         "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -5310,345 +1321,307 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
+                ("estimate.part6", "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
                 (
-                    "estimate.part15",
-                    (
-                        "0.0 + (1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part12 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part12 + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part12"
-                    ),
+                    "estimate.part8",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
                 ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part9))"),
-                ("estimate.part17", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.i))"),
-                ("estimate.part18", "cdiv(tile.i, estimate.part16) * cdiv(tile.g, estimate.part17)"),
+                ("estimate.part9", "float(cdiv(tile.r, estimate.part7) * estimate.part8)"),
+                ("estimate.part10", "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
                 (
-                    "estimate.part19",
+                    "estimate.part11",
                     (
-                        "min(min(estimate.part3 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1 else 1, tile.i)"
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part20",
-                    "min(tile.q2, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.m * tile.g))",
+                    "estimate.part12",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part9"
+                    ),
                 ),
-                ("estimate.part21", "cdiv(tile.g, estimate.part17) * estimate.part11 * cdiv(tile.q2, estimate.part20)"),
-                ("estimate.part22", "float(cdiv(tile.g, estimate.part17) * estimate.part11)"),
+                ("estimate.part13", "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) *"
+                        " estimate.part8) + fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 +"
+                        " estimate.part10 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part9)"
+                    ),
+                ),
+                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
+                ("estimate.part17", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * 4.0"),
+                ("estimate.part20", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(min(rate.registers / min(min(estimate.part14, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
                     "estimate.part23",
                     (
-                        "max(estimate.part6, min(min(estimate.part3 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
+                        "estimate.part1 + 1.0 * estimate.part1 *"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0),"
+                        " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))"),
-                ("estimate.part25", "float(cdiv(tile.e, estimate.part24) * estimate.part11)"),
+                ("estimate.part24", "min(M * K, M * E)"),
+                (
+                    "estimate.part25",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part26",
                     (
-                        "min(min(estimate.part3 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
+                        "estimate.part20 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(max(estimate.part15 +"
-                        " float(cdiv(tile.r, estimate.part10) * estimate.part11 + cdiv(tile.r, estimate.part10) *"
-                        " estimate.part11) + fitted.nest_registers * estimate.part12, 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part11) +"
-                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.bias else 0.0) + float(estimate.part18 * estimate.part11) + fitted.nest_registers *"
-                        " float(max(estimate.part18 * estimate.part11, estimate.part18))), float(estimate.part21) +"
-                        " fitted.nest_registers * 1.0), estimate.part22 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part25 + ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part24)) if given.bias else 0.0) + estimate.part25 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part24) * estimate.part11,"
-                        " cdiv(tile.e, estimate.part24)))), estimate.part15 + 0.0 + fitted.nest_registers *"
-                        " estimate.part12)"
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part28",
-                    "min(min(estimate.part27, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part29", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part30", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part31", "1.0 * estimate.part29 * estimate.part30 * 4.0"),
-                ("estimate.part32", "1.0 * estimate.part29 * estimate.part30 * float(bytes_of(T))"),
-                ("estimate.part33", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part34", "float(max(E // groups, 1)) / float(cdiv(max(E // groups, 1), tile.i))"),
-                ("estimate.part35", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * estimate.part30 * float(bytes_of(T))"),
-                ("estimate.part37", "1.0 * estimate.part34 * estimate.part35 * 4.0"),
-                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part39", "1.0 * estimate.part38 * estimate.part30 * float(bytes_of(T))"),
-                (
-                    "estimate.part40",
                     (
-                        "max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part31 + estimate.part32 + estimate.part31),"
-                        " float(estimate.part33 - 1) * (0.0 + estimate.part36 +"
-                        " (estimate.part37 if given.bias else 0.0))), 0.0), 0.0 *"
-                        " (0.0 + estimate.part39 + (1.0 * estimate.part38 * 4.0 if given.bias else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
+                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
+                        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
+                        " estimate.part19 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0) * 4.0))) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part14 -"
+                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part41", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part29", "normalise and 0 < K and K > 0"),
+                ("estimate.part30", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part42",
+                    "estimate.part31",
                     (
-                        "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part40 / estimate.part41, 1.0),"
-                        " 1.0), 0.0)"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part30) == estimate.part6"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
                     ),
                 ),
-                ("estimate.part43", "float(min(M * K + M * groups * (E // groups) + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part44", "max(1.0, estimate.part30 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part45",
+                    "estimate.part32",
                     (
-                        "0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part30 if stride2.dgates == 1 else 1.0), estimate.part29 *"
-                        " (estimate.part30 if estimate.part29 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part44 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part31 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part30 if stride2.saved_expert == 1 else 1.0), estimate.part29 *"
-                        " (estimate.part30 if estimate.part29 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part30) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
                     ),
                 ),
-                ("estimate.part46", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part47", "estimate.part46 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part48", "estimate.part47 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i)"),
+                (
+                    "estimate.part33",
+                    (
+                        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part5)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
+                        " (fitted.nest_across_warps if estimate.part7 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
+                        " ((3 if estimate.part29 else 0) + 19 + (2 if normalise else 0))) +"
+                        " (0.0 + estimate.part31 + estimate.part32 + estimate.part33) + 0.0 + estimate.part34) +"
+                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
+                        " (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part35)) + (0.0 if min(estimate.part35, estimate.part30) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
+                        " estimate.part34) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part29 else 0))) + 0.0 + (0.0 + estimate.part36 + estimate.part36) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
+                    ),
+                ),
+                ("estimate.part40", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part41", "0.0 + estimate.part39 + estimate.part39 + 1.0 * (0.0 / estimate.part40)"),
+                ("estimate.part42", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part43", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44", "float(M * E * 4)"),
+                ("estimate.part45", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part46",
+                    (
+                        "estimate.part45 if gcd(16, M * E) < estimate.part45 and tile.m_i1 >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part47", "tiles(M * E + (estimate.part46 - 1), tile.m_i1)"),
+                ("estimate.part48", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
                 (
                     "estimate.part49",
-                    "estimate.part34 * (estimate.part35 if estimate.part34 >= float(E // groups) else 1.0)",
+                    (
+                        "min(max(1 if estimate.part46 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
                 ),
                 (
                     "estimate.part50",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part45 + float(estimate.part48) *"
-                        " (0.0 + estimate.part36 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part44, estimate.part49 *"
-                        " (estimate.part30 if estimate.part49 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part37 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part49 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 0.0 + 0.0 + 0.0 + float(estimate.part46) *"
-                        " (0.0 + estimate.part39 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part44, estimate.part38 *"
-                        " (estimate.part30 if estimate.part38 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part38 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part38 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part45 + estimate.part32 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part30 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - estimate.part28) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part48, estimate.part47 * cdiv(2, tile.q2),"
-                        " estimate.part47, estimate.part46 * cdiv(kept, tile.q), estimate.part46, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "max(min(min(estimate.part49, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
+                        " min(estimate.part46, 4))"
                     ),
                 ),
-                ("estimate.part51", "normalise and 0 < K and K > 0"),
-                ("estimate.part52", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part51", "max(min(estimate.part50, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part52",
+                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part51)))",
+                ),
                 (
                     "estimate.part53",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part52) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11,"
-                        " estimate.part13)) + (0.0 if min(estimate.part13, estimate.part52) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11,"
-                        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part52) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + 0.0 + fitted.nest_registers * float(estimate.part52)) + 1.0"
                     ),
                 ),
-                ("estimate.part54", "next_power_of_2(max(min(2, E // groups), 1))"),
                 (
-                    "estimate.part55",
+                    "estimate.part54",
                     (
-                        "(log2(float(estimate.part54)) * (log2(float(estimate.part54)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part54)) + 1.0 if tile.i > estimate.part54 else 0.0)) *"
-                        " max(float(estimate.part54) / float(tile.i), 1.0)"
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part48 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part48 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part48 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part48 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part53 - min(min(estimate.part53, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part56", "float(estimate.part47 * cdiv(2, tile.q2))"),
-                ("estimate.part57", "fitted.select_exchange_crossings * estimate.part55 / log2(float(max(tile.i, 2)))"),
-                ("estimate.part58", "next_power_of_2(max(min(kept, groups), 1))"),
+                ("estimate.part55", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part54 / rate.clock"),
+                ("estimate.part56", "fitted.nest_peeled * float(estimate.part52) if estimate.part46 > 1 else 0.0"),
+                (
+                    "estimate.part57",
+                    (
+                        "max(min(min(estimate.part49, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+                        " min(estimate.part46, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part52) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) +"
+                        " estimate.part56) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57))"
+                        " + estimate.part56 + (0.0 if min(estimate.part57,"
+                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part51"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part59",
                     (
-                        "(log2(float(estimate.part58)) * (log2(float(estimate.part58)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part58)) + 1.0 if tile.g > estimate.part58 else 0.0)) *"
-                        " max(float(estimate.part58) / float(tile.g), 1.0)"
-                    ),
-                ),
-                ("estimate.part60", "min(tile.q2, cdiv(gpu.warp_size * estimate.part9, tile.m * tile.g))"),
-                ("estimate.part61", "float(estimate.part46 * cdiv(kept, tile.q))"),
-                (
-                    "estimate.part62",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.m * tile.e))",
-                ),
-                ("estimate.part63", "min(tile.g, cdiv(gpu.warp_size * estimate.part9, tile.i))"),
-                ("estimate.part64", "fitted.select_exchange_crossings * estimate.part59 / log2(float(max(tile.g, 2)))"),
-                ("estimate.part65", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part66",
-                    (
-                        "(log2(float(estimate.part65)) * (log2(float(estimate.part65)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part65)) + 1.0 if tile.e > estimate.part65 else 0.0)) *"
-                        " max(float(estimate.part65) / float(tile.e), 1.0)"
-                    ),
-                ),
-                ("estimate.part67", "min(tile.q, cdiv(gpu.warp_size * estimate.part9, tile.m * tile.e))"),
-                (
-                    "estimate.part68",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part69", "fitted.select_exchange_crossings * estimate.part66 / log2(float(max(tile.e, 2)))"),
-                (
-                    "estimate.part70",
-                    (
-                        "float(estimate.part11) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part10 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part9)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part11 *"
-                        " ((3 if estimate.part51 else 0) + 19 + (2 if normalise else 0))) + estimate.part53 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part48) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.i, estimate.part16) * 3) +"
-                        " float(estimate.part18 * estimate.part11) *"
-                        " (0.0 + (29.0 + fitted.select_exchange * estimate.part55 * 2.0) +"
-                        " (1.0 if given.bias else 0.0)) + float(estimate.part18 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18 * estimate.part11, estimate.part8)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18))) / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part33 > 1 else 0.0))) +"
-                        " estimate.part56 * (fitted.nest_issue * float(estimate.part21 * 11) + 0.0 +"
-                        " (0.0 + float(estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part9)) else 0.0)) * estimate.part57) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part47) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part17) * 4) + estimate.part22 *"
-                        " (0.0 + (11.0 + fitted.select_exchange * estimate.part59 * 2.0))) + 0.0 +"
-                        " (0.0 + estimate.part22 * (fitted.nest_shuffle * log2(float(estimate.part60)) +"
-                        " (fitted.nest_across_warps if estimate.part20 > estimate.part60 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part61 *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part24) * estimate.part11 *"
-                        " cdiv(tile.q, estimate.part62) * 4 + estimate.part11 * cdiv(tile.q, estimate.part62) * 6) +"
-                        " 0.0 + (0.0 + float(estimate.part11 * cdiv(tile.q, estimate.part62)) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part63 else 0.0)) * estimate.part64)"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part46) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part24) * 24) + estimate.part25 *"
-                        " (0.0 + (33.0 + fitted.select_exchange * estimate.part66 * 2.0) +"
-                        " (1.0 if given.bias else 0.0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24) * estimate.part11,"
-                        " estimate.part23)) + (0.0 if min(estimate.part23,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24), estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part24))))"
-                        " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part25 * (fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if estimate.part62 > estimate.part67 else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part11 *"
-                        " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part53 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, estimate.part52) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0) +"
-                        " (0.0 + estimate.part12 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part9)) else 0.0)) * estimate.part69) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part51 else 0))) + 0.0 + (0.0 + estimate.part70 + estimate.part70) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part72",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part71 /"
+                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part58 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part73", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part74", "float(cdiv(K, tile.r)) * (2.0 / estimate.part73)"),
                 (
-                    "estimate.part75",
+                    "estimate.part60",
                     (
-                        "0.0 + estimate.part74 + float(estimate.part48) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + estimate.part56"
-                        " * (0.0 / estimate.part73) + float(estimate.part47) * (0.0 / estimate.part73) +"
-                        " estimate.part61 * (0.0 / estimate.part73) + float(estimate.part46) * (1.0 / estimate.part73)"
-                        " + estimate.part74 + 1.0 * (0.0 / estimate.part73)"
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part53, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part48 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part76", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
+                ("estimate.part61", "0.0 + 1.0 * (1.0 / estimate.part40)"),
+                ("estimate.part62", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -5656,176 +1629,1398 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.i <= next_power_of_2(E // groups)",
-                "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
-                "tile.g <= next_power_of_2(groups)",
                 "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(E // groups) * next_power_of_2(E) * next_power_of_2(K) *"
-                    " next_power_of_2(groups) * next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(kept)) <="
-                    " launch.elements"
-                ),
+                "tile.m_i1 <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
-                    "grouped_routing_backward_streamed",
+                    "grouped_routing_backward_looped_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits"),
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
                     scalars=("scale",),
                     values=(
+                        "E",
                         "M",
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16"
-                            " else 1"
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
                         ),
                         "cdiv(tile.r, 16)",
                         "K",
                         "tile.r",
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
-                        "E",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "next_power_of_2(max(min(kept, groups), 1))",
-                        "groups",
-                        "tile.g",
-                        "tile.q2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "tile.i",
-                        "divides(tile.i, E // groups)",
                         "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_i1",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_i1, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="split",
+            digest="ad1cd46a7cbb",
+            preferred=(
+                "M < 4 * gpu.sms and K > 8192 and not"
+                " ((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+                        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
+                        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
+                " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
+                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
+                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part39 + estimate.part44)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
+                " float(estimate.part2 * bytes_of(T)) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part64, estimate.part73,"
+                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part58)) * 1.0 + log2(float(estimate.part58)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part72 * estimate.part43 + estimate.part63) +"
+                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part73 + estimate.part76)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part77 * max(1.0 - estimate.part4 / max(estimate.part77, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part89, estimate.part93,"
+                " (estimate.part94 * (estimate.part95 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part92 * estimate.part43 + estimate.part88) +"
+                " max(estimate.part94 * estimate.part95 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part96) + fitted.nest_not_overlapped *"
+                " (estimate.part89 + estimate.part93 + estimate.part96))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("stride2.partial_sum", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m * tile.i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                ("estimate.part3", "float(split.r * M * 4)"),
+                (
+                    "estimate.part4",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
+                ("estimate.part6", "tiles(M, tile.m) * tiles(split.r, 1)"),
+                ("estimate.part7", "float(cdiv(cdiv(K, tile.r), split.r))"),
+                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part15", "gcd(16, stride1.dgates, M) < 16"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                        " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part17", "gcd(16, stride2.dgates, K) < 16"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part19", "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part20",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
+                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))"),
+                ("estimate.part22", "float(cdiv(tile.r, estimate.part21) * estimate.part20)"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part25", "gcd(16, stride1.saved_expert, M) < 16"),
+                ("estimate.part26", "gcd(16, stride2.saved_expert, K) < 16"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
+                        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " estimate.part24 * estimate.part22 +"
+                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) *"
+                        " estimate.part20) + fitted.nest_registers * estimate.part22)"
+                    ),
+                ),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part30",
+                    (
+                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part31", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "config.stages if estimate.part19 > 1 else 1"),
+                (
+                    "estimate.part34",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
+                (
+                    "estimate.part36",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "float(estimate.part20) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part19)))) +"
+                        " (fitted.nest_across_warps if estimate.part21 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part19)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part18)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part20, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0) + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part33 - 1) *"
+                        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 * (0.0 / estimate.part41)"
+                    ),
+                ),
+                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part44", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part46", "float(min(M * split.r, split.r * M) * 4)"),
+                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)"),
+                ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
+                ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part51", "max(1.0, estimate.part9 if stride2.dlogits_total == 1 else 1.0)"),
+                (
+                    "estimate.part52",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(estimate.part52 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part52 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(min(estimate.part53, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.r)))",
+                ),
+                (
+                    "estimate.part56",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part54))) * estimate.part55",
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part34)"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part54, tile.m))",
+                ),
+                ("estimate.part59", "estimate.part55 * cdiv(next_power_of_2(split.r), estimate.part58)"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part36)"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "max(min(min(estimate.part52 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part52 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56) + estimate.part24 * float(estimate.part56) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part56, estimate.part59))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
+                        " estimate.part13 + estimate.part10 * (1.0 + fitted.nest_store_run / (estimate.part51 * 4.0)))"
+                        " + fitted.nest_spill_bytes * ((estimate.part62 -"
+                        " min(min(estimate.part62, 255.0), estimate.part29)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part64", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
+                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)"),
+                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56)"),
+                ("estimate.part68", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part69",
+                    (
+                        "min(min(1 if estimate.part68 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part70", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part54, tile.m))"),
+                (
+                    "estimate.part71",
+                    (
+                        "float(estimate.part55) * (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if estimate.part58 > estimate.part70 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55 *"
+                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part56 *"
+                        " (24 + (9 if normalise else 0)) + estimate.part59 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56, estimate.part53)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, estimate.part32) == estimate.part54 else estimate.part67)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part67)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, estimate.part32) == 0 else estimate.part67)) / 1.0) +"
+                        " (0.0 + estimate.part71 + estimate.part71) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
+                        " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75", "0.0 + 1.0 * (2.0 / estimate.part41)"),
+                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part77", "float(M * E * 4)"),
+                ("estimate.part78", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part79",
+                    (
+                        "estimate.part78 if gcd(16, E, stride2.dlogits_total) < estimate.part78 and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part78 == stride2.dlogits_total %"
+                        " estimate.part78 else 1"
+                    ),
+                ),
+                ("estimate.part80", "tiles(M, tile.m) * tiles(E + (estimate.part79 - 1), tile.i1)"),
+                ("estimate.part81", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
+                ("estimate.part82", "1.0 * estimate.part81 * estimate.part9 * 4.0"),
+                (
+                    "estimate.part83",
+                    (
+                        "max(1 if estimate.part79 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "max(min(min(estimate.part83 if estimate.part68 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part83 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.i1), min(estimate.part79, 4))"
+                    ),
+                ),
+                ("estimate.part85", "max(min(estimate.part84, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part86",
+                    (
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part85))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part85, tile.i1)))"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part86) + 0.0 + fitted.nest_registers * float(estimate.part86)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part82 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part51, estimate.part81 *"
+                        " (estimate.part9 if estimate.part81 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part81 *"
+                        " estimate.part9 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part81 * (estimate.part9"
+                        " if estimate.part81 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part87 - min(min(estimate.part87, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part89", "float(cdiv(estimate.part80, gpu.sms)) * estimate.part88 / rate.clock"),
+                ("estimate.part90", "fitted.nest_peeled * float(estimate.part86) if estimate.part79 > 1 else 0.0"),
+                (
+                    "estimate.part91",
+                    (
+                        "max(min(min(estimate.part83 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part83 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.i1), min(estimate.part79, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part86) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part84)) +"
+                        " estimate.part90) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part91))"
+                        " + estimate.part90 + (0.0 if min(estimate.part91,"
+                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part85"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part86))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part93",
+                    (
+                        "float(cdiv(estimate.part80, gpu.sms) * config.warps * gpu.warp_size) * estimate.part92 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part94",
+                    (
+                        "max(float(cdiv(estimate.part80, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part87, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part82), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part95", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part96", "float(estimate.part80) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.i1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+                "split.r <= next_power_of_2(cdiv(K, tile.r))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "grouped_routing_backward_split_flat_partials",
+                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.r, 1)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                            " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1"
+                        ),
+                        "tile.r",
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        "tiles(K, tile.r) == split.r",
+                        "config.stages if gpu.capability > 0 else 1",
+                        "divides(tile.r, K)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split_flat",
+                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(K, tile.r)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "K",
+                        "divides(tile.r, K)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(E + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                        ),
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "tile.i1",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.i1, E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row",
+            digest="d7f732073f9e",
+            preferred=(
+                "max(next_power_of_2(K), 1) <= 16384"
+                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
+                            " gpu.tile // 2 // next_power_of_2(K)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(K, 1),"
+                        " cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
+                " * estimate.part19 / rate.clock, estimate.part28,"
+                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part27 * estimate.part32 + estimate.part19) +"
+                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part19 / rate.clock + estimate.part28 + estimate.part33)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part34 * max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part46, estimate.part50,"
+                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part49 * estimate.part32 + estimate.part45) +"
+                " max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part50 + estimate.part53))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * tile.i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                (
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
+                ("estimate.part7", "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
+                        " else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    "max(min(estimate.part9, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(K))))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(cdiv(max(K, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dgates, M) < 16"
+                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.dgates, K) < 16"
+                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14)) + 1.0"
+                    ),
+                ),
+                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
+                        " else 1.0), float(max(K, 1)) * (estimate.part5"
+                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (estimate.part7 * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part20", "normalise and 0 < K and K > 0"),
+                ("estimate.part21", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part23", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part24",
+                    (
+                        "min(min(1 if estimate.part23 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                (
+                    "estimate.part26",
+                    (
+                        "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part25 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part20 else 0)) + estimate.part14 *"
+                        " (24 + (11 if normalise else 0) + (3 if estimate.part20 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part11 else estimate.part22)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part21) == 0 else estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part21) == 0 else estimate.part22)) / 1.0) +"
+                        " (0.0 + estimate.part26 + estimate.part26) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(estimate.part4 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part17, 255.0), estimate.part18), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
+                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part31", "0.0 + 1.0 * (2.0 / estimate.part30)"),
+                ("estimate.part32", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part33", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part34", "float(M * E * 4)"),
+                ("estimate.part35", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part36",
+                    (
+                        "estimate.part35 if gcd(16, E, stride2.dlogits_total) < estimate.part35 and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part35 == stride2.dlogits_total %"
+                        " estimate.part35 else 1"
+                    ),
+                ),
+                ("estimate.part37", "tiles(M, tile.m) * tiles(E + (estimate.part36 - 1), tile.i1)"),
+                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
+                ("estimate.part39", "1.0 * estimate.part38 * estimate.part5 * 4.0"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(1 if estimate.part36 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part40 if estimate.part23 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part40 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.i1), min(estimate.part36, 4))"
+                    ),
+                ),
+                ("estimate.part42", "max(min(estimate.part41, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part43",
+                    (
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part42))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.i1)))"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + 0.0 + fitted.nest_registers * float(estimate.part43)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, estimate.part38 *"
+                        " (estimate.part5 if estimate.part38 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part38 *"
+                        " estimate.part5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part38 * (estimate.part5"
+                        " if estimate.part38 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - min(min(estimate.part44, 255.0), estimate.part18)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part46", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part45 / rate.clock"),
+                ("estimate.part47", "fitted.nest_peeled * float(estimate.part43) if estimate.part36 > 1 else 0.0"),
+                (
+                    "estimate.part48",
+                    (
+                        "max(min(min(estimate.part40 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part40 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.i1), min(estimate.part36, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part43) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part41)) +"
+                        " estimate.part47) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48))"
+                        " + estimate.part47 + (0.0 if min(estimate.part48,"
+                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part42"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part44, 255.0), estimate.part18),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part52", "0.0 + 1.0 * (1.0 / estimate.part30)"),
+                ("estimate.part53", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.m <= next_power_of_2(M)",
+                "tile.i1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "grouped_routing_backward_row_flat",
+                    programs="tiles(M, tile.m)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
+                    scalars=("scale",),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(K)",
+                        "K",
+                        (
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
+                        "cdiv(next_power_of_2(K), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(E + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                        ),
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "tile.i1",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.i1, E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="8d9eca4ef778",
-            applies="not (kept <= 1024 and K <= 1024)",
-            preferred=(
-                "not (not (E // groups > 4096 or groups > 4096 or E > 4096)"
-                " and next_power_of_2(max(min(2, E // groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(kept, groups), 1)) <= 4096"
-                " and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(groups) * next_power_of_2(E // groups),"
-                " next_power_of_2(2) * next_power_of_2(groups), next_power_of_2(kept) * next_power_of_2(E)) <= 16384)"
-            ),
+            digest="b6334c547a23",
+            preferred="False",
             knobs=(
-                runtime.Knob(
-                    "tile.i",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E // groups, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E // groups, min(2 * gpu.tile, 256))",
-                        "fit(E // groups, min(2 * gpu.tile, 16))",
-                        (
-                            "fit(E // groups, min(2 * gpu.tile, 64"
-                            " if 8 * (E // groups) >= 448 * cdiv(E // groups, 64) else 32"
-                            " if 8 * (E // groups) >= 224 * cdiv(E // groups, 32) else 16)"
-                            " if 5 * (E // groups) < 4 * fit(E // groups, 2 * gpu.tile) *"
-                            " cdiv(E // groups, fit(E // groups, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.e)",
+                    "fit(K, 2 * gpu.tile)",
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
                         (
-                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                             " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.g",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(groups, 2 * gpu.tile // max(tile.i, 1))",
-                    alternatives=(
-                        "fit(groups, min(2 * gpu.tile // max(tile.i, 1), gpu.tile // 2 // max(tile.i, 1)))",
-                        "fit(groups, 2 * gpu.tile // max(tile.i, 1) // 16)",
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(2 * gpu.tile // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e), M //"
-                        " (2 * gpu.sms)))"
-                    ),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
                     alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e),"
-                            " gpu.tile // 2 // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms)))"
-                        ),
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.g * tile.i, tile.g, tile.e, tile.r * tile.e), M //"
-                            " (2 * gpu.sms)) // 16)"
-                        ),
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
                     ),
                 ),
                 runtime.Knob(
-                    "tile.q2",
+                    "tile.i1",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(2, 2 * gpu.tile // (tile.m * tile.g))",
-                    alternatives=(
-                        "fit(2, min(2 * gpu.tile // (tile.m * tile.g), gpu.tile // 2 // (tile.m * tile.g)))",
-                        "fit(2, 4 * (2 * gpu.tile // (tile.m * tile.g)))",
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.q",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(kept, 2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e))",
-                    alternatives=(
-                        (
-                            "fit(kept, min(2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e), gpu.tile // 2 //"
-                            " max(tile.m * tile.g, tile.m * tile.e)))"
-                        ),
-                        "fit(kept, 4 * (2 * gpu.tile // max(tile.m * tile.g, tile.m * tile.e)))",
-                    ),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
                 ),
                 runtime.Knob(
                     "warps",
@@ -5839,64 +3034,65 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q"
-                        " * tile.m * tile.g, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) *"
-                        " max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m * tile.g, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 +"
-                " (estimate.part44 + 1.0 * estimate.part44 *"
-                " max(1.0 - estimate.part1 / max(estimate.part44 * min(estimate.part41 / estimate.part42, 1.0), 1.0),"
-                " 0.0)) + estimate.part43 + (float(min(groups * (E // groups) + E, E) * 4) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part42 * estimate.part53 /"
-                " rate.clock, estimate.part68, (max(estimate.part42 / estimate.part41, 1.0) *"
-                " (estimate.part71 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part51) * (0.0 + log2(float(estimate.part16)) * estimate.part59) +"
-                " float(estimate.part48 * 144) * (0.0 + log2(float(min(tile.q2, estimate.part20))) * 1.0) +"
-                " float(estimate.part52) * (0.0 + log2(float(estimate.part17)) *"
-                " (fitted.select_pass_crossings * 12.0)) + float(estimate.part47 * 12) *"
-                " (0.0 + log2(float(min(tile.q, estimate.part20))) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part24)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
-                " (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part67 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part53) +"
-                " max(max(estimate.part42 / estimate.part41, 1.0) * estimate.part71 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part72) + fitted.nest_not_overlapped *"
-                " (estimate.part42 * estimate.part53 / rate.clock + estimate.part68 + estimate.part72))"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 *"
+                " float(estimate.part24 * bytes_of(T)) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
+                " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
+                " (0.0 + float(estimate.part24 * 4) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part22 * estimate.part29 / rate.clock, estimate.part40,"
+                " (max(estimate.part22 / estimate.part21, 1.0) *"
+                " (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part39 * estimate.part44 + estimate.part29) +"
+                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part43 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part22 * estimate.part29 / rate.clock + estimate.part40 + estimate.part45)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part46 * max(1.0 - estimate.part2 / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part58, estimate.part62,"
+                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part61 * estimate.part44 + estimate.part57) +"
+                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part65) + fitted.nest_not_overlapped *"
+                " (estimate.part58 + estimate.part62 + estimate.part65))"
             ),
             terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, tile.m * tile.i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
                 (
-                    "launch.elements",
-                    (
-                        "max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q * tile.m * tile.g, tile.q *"
-                        " tile.m * tile.e, tile.m * tile.r * tile.e)"
-                    ),
-                ),
-                ("estimate.part0", "float(M * K * 4)"),
-                (
-                    "estimate.part1",
+                    "estimate.part2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part2", "gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"),
-                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part4",
                     (
@@ -5906,47 +3102,8 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part6",
-                    (
-                        "min(min(estimate.part3 if estimate.part5"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part7", "gcd(16, stride2.logits, E // groups)"),
-                (
-                    "estimate.part8",
-                    (
-                        "max(estimate.part6, min(min(estimate.part3 if estimate.part7 < 16"
-                        " else estimate.part7, gcd(16, E // groups), 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.i))"
-                    ),
-                ),
-                (
-                    "estimate.part9",
-                    (
-                        "max(min(estimate.part8, min(max(tile.m * tile.g * tile.i, tile.q2 * tile.m * tile.g, tile.q *"
-                        " tile.m * tile.g, tile.q * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part10", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e))"),
-                (
-                    "estimate.part11",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.g * tile.i)))",
-                ),
-                ("estimate.part12", "float(cdiv(tile.r, estimate.part10) * estimate.part11)"),
-                (
-                    "estimate.part13",
-                    (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part14",
+                    "estimate.part5",
                     (
                         "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -5954,334 +3111,325 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
+                ("estimate.part6", "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
                 (
-                    "estimate.part15",
+                    "estimate.part8",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
+                ),
+                ("estimate.part9", "float(cdiv(tile.r, estimate.part7) * estimate.part8)"),
+                ("estimate.part10", "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
+                (
+                    "estimate.part11",
                     (
-                        "0.0 + (1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part12 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part12 + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part12"
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part9))"),
-                ("estimate.part17", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.i))"),
-                ("estimate.part18", "cdiv(tile.i, estimate.part16) * cdiv(tile.g, estimate.part17)"),
                 (
-                    "estimate.part19",
+                    "estimate.part12",
                     (
-                        "min(min(estimate.part3 if gcd(16, E // groups) < 16"
-                        " else gcd(16, E // groups), gcd(16, E // groups), 4) if stride1.bias == 1 else 1, tile.i)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part9"
                     ),
                 ),
-                ("estimate.part20", "cdiv(config.warps * gpu.warp_size * estimate.part9, tile.m * tile.g)"),
+                ("estimate.part13", "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) *"
+                        " estimate.part8) + fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 +"
+                        " estimate.part10 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part9)"
+                    ),
+                ),
+                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
+                ("estimate.part17", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * 4.0"),
+                ("estimate.part20", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
                 (
                     "estimate.part21",
-                    "cdiv(tile.g, estimate.part17) * estimate.part11 * cdiv(tile.q2, min(tile.q2, estimate.part20))",
-                ),
-                (
-                    "estimate.part22",
                     (
-                        "float(cdiv(tile.g, estimate.part17) * estimate.part11 *"
-                        " cdiv(tile.q, min(tile.q, estimate.part20)))"
+                        "max(min(min(min(rate.registers / min(min(estimate.part14, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
+                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
                     "estimate.part23",
                     (
-                        "max(estimate.part6, min(min(estimate.part3 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
+                        "estimate.part1 + 1.0 * estimate.part1 *"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0),"
+                        " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part24", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))"),
-                ("estimate.part25", "float(cdiv(tile.e, estimate.part24) * estimate.part11)"),
+                ("estimate.part24", "min(M * K, M * E)"),
+                (
+                    "estimate.part25",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part26",
                     (
-                        "min(min(estimate.part3 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
+                        "estimate.part20 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part27",
-                    "float(cdiv(tile.e, estimate.part24) * cdiv(tile.r, estimate.part10) * estimate.part11)",
-                ),
-                (
-                    "estimate.part28",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(max(estimate.part15 +"
-                        " float(cdiv(tile.r, estimate.part10) * estimate.part11 + cdiv(tile.r, estimate.part10) *"
-                        " estimate.part11) + fitted.nest_registers * estimate.part12, 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18 * estimate.part11) +"
-                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.bias else 0.0) + float(estimate.part18 * estimate.part11) + fitted.nest_registers *"
-                        " float(max(estimate.part18 * estimate.part11, estimate.part18))), float(estimate.part21) +"
-                        " fitted.nest_registers * 1.0), estimate.part22 + fitted.nest_registers * 1.0), 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part25 + ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part24)) if given.bias else 0.0) + estimate.part27 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part24) * estimate.part11,"
-                        " cdiv(tile.e, estimate.part24)))), estimate.part15 + 0.0 + fitted.nest_registers *"
-                        " estimate.part12)"
-                    ),
-                ),
-                (
-                    "estimate.part29",
-                    "min(min(estimate.part28, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part30", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part31", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part32", "1.0 * estimate.part30 * estimate.part31 * 4.0"),
-                ("estimate.part33", "1.0 * estimate.part30 * estimate.part31 * float(bytes_of(T))"),
-                ("estimate.part34", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part35", "float(max(E // groups, 1)) / float(cdiv(max(E // groups, 1), tile.i))"),
-                ("estimate.part36", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part37", "1.0 * estimate.part35 * estimate.part36 * estimate.part31 * float(bytes_of(T))"),
-                ("estimate.part38", "1.0 * estimate.part35 * estimate.part36 * 4.0"),
-                ("estimate.part39", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part40", "1.0 * estimate.part39 * estimate.part31 * float(bytes_of(T))"),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part29, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part32 + estimate.part33 + estimate.part32),"
-                        " float(estimate.part34 - 1) * (0.0 + estimate.part37 +"
-                        " (estimate.part38 if given.bias else 0.0))), 0.0), 0.0 *"
-                        " (0.0 + estimate.part40 + (1.0 * estimate.part39 * 4.0 if given.bias else 0.0))), 1.0)),"
-                        " 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part43",
-                    (
-                        "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part41 / estimate.part42, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part44", "float(min(M * K + M * groups * (E // groups) + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part45", "max(1.0, estimate.part31 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.dgates == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part33 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part45 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31 if stride2.saved_expert == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride2.saved_expert) else 1.0)"
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part47", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part48", "estimate.part47 * cdiv(kept, tile.q) * cdiv(groups, tile.g)"),
-                ("estimate.part49", "estimate.part48 * cdiv(2, tile.q2) * cdiv(E // groups, tile.i) * 144"),
+                ("estimate.part28", "max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0)"),
                 (
-                    "estimate.part50",
-                    "estimate.part35 * (estimate.part36 if estimate.part35 >= float(E // groups) else 1.0)",
-                ),
-                ("estimate.part51", "estimate.part48 * cdiv(2, tile.q2) * 144"),
-                ("estimate.part52", "estimate.part47 * cdiv(kept, tile.q) * 12"),
-                (
-                    "estimate.part53",
+                    "estimate.part29",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part46 + float(estimate.part49) *"
-                        " (0.0 + estimate.part37 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part45, estimate.part50 *"
-                        " (estimate.part31 if estimate.part50 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part38 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part50 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(min(groups * (E // groups), E) * 4) <="
-                        " float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 0.0 + 0.0 + 0.0 +"
-                        " float(estimate.part47 * 12) * (0.0 + estimate.part40 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part45, estimate.part39 *"
-                        " (estimate.part31 if estimate.part39 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part39 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part39 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part46 + estimate.part33 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part31 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part28 - estimate.part29) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part49, estimate.part51, estimate.part48 * 144,"
-                        " estimate.part52, estimate.part47 * 12, 1)))) / fitted.nest_sm_bytes"
+                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
+                        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
+                        " estimate.part19 * (1.0 + fitted.nest_store_run / (estimate.part28 * 4.0))) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part14 -"
+                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part54", "normalise and 0 < K and K > 0"),
-                ("estimate.part55", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part30", "normalise and 0 < K and K > 0"),
+                ("estimate.part31", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part56",
+                    "estimate.part32",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part55) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11,"
-                        " estimate.part13)) + (0.0 if min(estimate.part13, estimate.part55) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11,"
-                        " estimate.part14)) + (0.0 if min(estimate.part14, estimate.part55) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0"
-                    ),
-                ),
-                ("estimate.part57", "next_power_of_2(max(min(2, E // groups), 1))"),
-                (
-                    "estimate.part58",
-                    (
-                        "(log2(float(estimate.part57)) * (log2(float(estimate.part57)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part57)) + 1.0 if tile.i > estimate.part57 else 0.0)) *"
-                        " max(float(estimate.part57) / float(tile.i), 1.0)"
-                    ),
-                ),
-                ("estimate.part59", "fitted.select_exchange_crossings * estimate.part58 / log2(float(max(tile.i, 2)))"),
-                ("estimate.part60", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                ("estimate.part61", "cdiv(gpu.warp_size * estimate.part9, tile.m * tile.g)"),
-                ("estimate.part62", "estimate.part11 * cdiv(tile.q, min(tile.q, estimate.part20))"),
-                ("estimate.part63", "min(tile.g, cdiv(gpu.warp_size * estimate.part9, tile.i))"),
-                (
-                    "estimate.part64",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
-                    ),
-                ),
-                ("estimate.part65", "min(tile.r, cdiv(gpu.warp_size * estimate.part9, tile.e))"),
-                (
-                    "estimate.part66",
-                    (
-                        "float(estimate.part11) * (fitted.nest_shuffle * log2(float(estimate.part65)) +"
-                        " (fitted.nest_across_warps if estimate.part10 > estimate.part65 else 0.0)) * 1.0"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part31) == estimate.part6"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part33",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part31) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part5)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
+                ),
+                ("estimate.part36", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part37",
+                    (
+                        "min(min(1 if estimate.part36 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
+                        " (fitted.nest_across_warps if estimate.part7 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part39",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part11 *"
-                        " ((3 if estimate.part54 else 0) + 19 + (2 if normalise else 0))) + estimate.part56 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part49) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.i, estimate.part16) * 3) +"
-                        " float(estimate.part18 * estimate.part11) *"
-                        " (0.0 + (29.0 + fitted.select_exchange * estimate.part58 * 2.0) +"
-                        " (1.0 if given.bias else 0.0)) + float(estimate.part18 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18 * estimate.part11, estimate.part8)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(tile.i * tile.g, config.warps * gpu.warp_size)) =="
-                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part18))) / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part34 > 1 else 0.0))) +"
-                        " float(estimate.part51) * (fitted.nest_issue * float(estimate.part21 * 11) + 0.0 +"
-                        " (0.0 + float(estimate.part21) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part16 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part9)) else 0.0)) * estimate.part59) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part48 * 144) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.g, estimate.part17) * 4 +"
-                        " cdiv(tile.g, estimate.part17) * estimate.part11 * 11) + estimate.part22 * estimate.part60) +"
-                        " 0.0 + (0.0 + float(cdiv(tile.g, estimate.part17) * estimate.part11) *"
-                        " (fitted.nest_shuffle * log2(float(min(tile.q2, estimate.part61))) +"
-                        " (fitted.nest_across_warps if min(tile.q2, estimate.part20) > min(tile.q2, estimate.part61)"
-                        " else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part52) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part24) * estimate.part11 *"
-                        " cdiv(tile.q, min(tile.q, estimate.part20)) * 4 + estimate.part62 * 6) + 0.0 +"
-                        " (0.0 + float(estimate.part62) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part63 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part47 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part24) * 24 + cdiv(tile.e, estimate.part24) * estimate.part11"
-                        " * (33 + (1 if given.bias else 0))) + estimate.part27 * estimate.part60) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24) * estimate.part11,"
-                        " estimate.part23)) + (0.0 if min(estimate.part23,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part25)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part24), estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part24))))"
-                        " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part25 * (fitted.nest_shuffle * log2(float(min(tile.q, estimate.part61))) +"
-                        " (fitted.nest_across_warps if min(tile.q, estimate.part20) > min(tile.q, estimate.part61)"
-                        " else 0.0)) * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part11 *"
-                        " (30 + (9 if normalise else 0))) +"
-                        " (estimate.part56 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part11, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, estimate.part55) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0) +"
-                        " (0.0 + estimate.part12 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part24 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part9)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part11 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part54 else 0))) + 0.0 + (0.0 + estimate.part66 + estimate.part66) + 0.0))"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
+                        " ((3 if estimate.part30 else 0) + 19 + (2 if normalise else 0))) +"
+                        " (0.0 + estimate.part32 + estimate.part33 + estimate.part34) + 0.0 + estimate.part35) +"
+                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
+                        " (0.0 + estimate.part34 + estimate.part32 + estimate.part33 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part31) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
+                        " estimate.part35) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part30 else 0))) + 0.0 + (0.0 + estimate.part38 + estimate.part38) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part40",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part69", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part70", "float(cdiv(K, tile.r)) * (2.0 / estimate.part69)"),
                 (
-                    "estimate.part71",
+                    "estimate.part41",
                     (
-                        "0.0 + estimate.part70 + float(estimate.part49) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part34 - 1)))) +"
-                        " float(estimate.part51) * (0.0 / estimate.part69) + float(estimate.part48 * 144) *"
-                        " (0.0 / estimate.part69) + float(estimate.part52) * (0.0 / estimate.part69) +"
-                        " float(estimate.part47 * 12) * (1.0 / estimate.part69) + estimate.part70 + 1.0 *"
-                        " (0.0 / estimate.part69)"
+                        "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
                     ),
                 ),
-                ("estimate.part72", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
+                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part43", "0.0 + estimate.part41 + estimate.part41 + 1.0 * (0.0 / estimate.part42)"),
+                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "float(M * E * 4)"),
+                ("estimate.part47", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part48",
+                    (
+                        "estimate.part47 if gcd(16, E, stride2.dlogits_total) < estimate.part47 and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part47 == stride2.dlogits_total %"
+                        " estimate.part47 else 1"
+                    ),
+                ),
+                ("estimate.part49", "tiles(M, tile.m) * tiles(E + (estimate.part48 - 1), tile.i1)"),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
+                ("estimate.part51", "1.0 * estimate.part50 * estimate.part18 * 4.0"),
+                (
+                    "estimate.part52",
+                    (
+                        "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(estimate.part52 if estimate.part36 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part52 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.i1), min(estimate.part48, 4))"
+                    ),
+                ),
+                ("estimate.part54", "max(min(estimate.part53, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part55",
+                    (
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part54))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.i1)))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers * float(estimate.part55)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part28, estimate.part50 *"
+                        " (estimate.part18 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 *"
+                        " estimate.part18 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part50 * (estimate.part18"
+                        " if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part56 - min(min(estimate.part56, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part58", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part57 / rate.clock"),
+                ("estimate.part59", "fitted.nest_peeled * float(estimate.part55) if estimate.part48 > 1 else 0.0"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(estimate.part52 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part52 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.i1), min(estimate.part48, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+                        " estimate.part59) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60))"
+                        " + estimate.part59 + (0.0 if min(estimate.part60,"
+                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part54"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part56, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part64", "0.0 + 1.0 * (1.0 / estimate.part42)"),
+                ("estimate.part65", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
-                ("fitted.select_pass", "47.2"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -6289,64 +3437,122 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.i <= next_power_of_2(E // groups)",
-                "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
-                "tile.g <= next_power_of_2(groups)",
                 "tile.m <= next_power_of_2(M)",
-                "tile.q2 <= next_power_of_2(2)",
-                "tile.q <= next_power_of_2(kept)",
-                (
-                    "min(64, next_power_of_2(E // groups) * next_power_of_2(E) * next_power_of_2(K) *"
-                    " next_power_of_2(groups) * next_power_of_2(M) * next_power_of_2(2) * next_power_of_2(kept)) <="
-                    " launch.elements"
-                ),
+                "tile.i1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
-                    "grouped_routing_backward_looped",
+                    "grouped_routing_backward_looped_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits"),
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
                     scalars=("scale",),
                     values=(
+                        "E",
                         "M",
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, E // groups, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16"
-                            " else 1"
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
                         ),
                         "cdiv(tile.r, 16)",
                         "K",
                         "tile.r",
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
-                        "E",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
-                        "tile.q",
-                        "kept",
-                        "tile.g",
-                        "groups",
-                        "tile.q2",
-                        "next_power_of_2(max(min(2, E // groups), 1))",
-                        "tile.i",
-                        "divides(tile.i, E // groups)",
                         "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(E + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                        ),
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "tile.i1",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.i1, E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

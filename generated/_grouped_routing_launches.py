@@ -53,7 +53,7 @@ DESCRIPTION = runtime.Description(
         upstream=(("gates", "dgates"),),
         results=(("logits", "dlogits"),),
         steps=(
-            runtime.BackwardStep("grouped_routing_backward", (), ()),
+            runtime.BackwardStep("grouped_routing_backward", ("bias",), ()),
         ),
     ),
     variants=(

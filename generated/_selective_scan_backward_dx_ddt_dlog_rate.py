@@ -825,7 +825,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
     BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
     Writes dlog_rate."""
@@ -839,10 +839,21 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
+        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+        mask = b_mask & (pid_d == 0) & (pid_n == 0)
+        kl.prefetch(cu_next_ptrs, mask)
+        cu_ptrs = cu_ptr + b * cu_stride_0
+        kl.prefetch(cu_ptrs, mask)
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
         log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, b_mask, other=0).to(INT), N)
+    cu_ptrs = cu_ptr + b * cu_stride_0
+    cu = kl.clamp_offset(tl.load(cu_ptrs, b_mask, other=0).to(INT), N)
     total_last_ptrs = (
         total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
         + n * total_last_stride_2
@@ -853,23 +864,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2(
     log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
     log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
 
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-        t_mask = (t < cu_next) & (t >= cu)
-
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total = tl.sum(cu_next_term, 0, keep_dims=True)
     total_2 = tl.sum(tl.where(b_mask, total_last, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -886,8 +884,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
     total_last_stride_0, total_last_stride_1, total_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dlog_rate."""
     pid = tl.program_id(0).to(INT)
@@ -901,39 +899,36 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat(
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
         log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
+        b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
     log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
     log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
-    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
+    total_acc = tl.zeros((BLOCK_B, 1, 1), INT)
     total_acc_2 = tl.zeros((BLOCK_B, BLOCK_D, BLOCK_N), tl.float32)
-    for b_start in range(0, B, BLOCK_B):
+    for b_start in tl.range(0, B, BLOCK_B, num_stages=STAGES):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         total_last_ptrs = (
             total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
             + n * total_last_stride_2
         )
         total_last = tl.load(total_last_ptrs, b_mask & d_mask & n_mask)
 
-        # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-            t_mask = (t < cu_next) & (t >= cu)
-
-            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
-            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
         total_acc_2 = tl.where(b_mask, total_acc_2 + total_last, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = tl.sum(total_acc, 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -998,67 +993,6 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row(
         kl.store_row(dq_ptrs, dq_out, t_mask, n_tile, EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["B", "N"])
-def selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
-    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_last_ptr,
-    log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
-    total_last_stride_0, total_last_stride_1, total_last_stride_2,
-    n_tiles, D, S, B, N,
-    INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
-    pid = tl.program_id(0).to(INT)
-    pid_d = pid // n_tiles
-    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
-    d_mask = d < D
-    pid_n = pid % n_tiles
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = (n < kl.multiple_of(S, ALIGN)) | EVEN_N
-    b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
-    b_mask = (b < B) | EVEN_B
-    if OVERLAP == "prefetch":
-        n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
-        log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
-        kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
-    kl.pdl_wait(OVERLAP)
-    total_last_ptrs = (
-        total_last_ptr + kl.multiple_of(b * total_last_stride_0 + d * total_last_stride_1, ALIGN)
-        + n * total_last_stride_2
-    )
-    total_last = tl.load(total_last_ptrs, b_mask & d_mask & n_mask)
-
-    # let decay = exp(-delta * exp(log_rate[d, n]))
-    log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
-    log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-        t_mask = (t < cu_next) & (t >= cu)
-
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-
-    # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-    total_2 = tl.sum(tl.where(b_mask, total_last, 0.0), 0, keep_dims=True)
-    if HAS_DLOG_RATE:
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate_ptrs = dlog_rate_ptr + kl.multiple_of(d * dlog_rate_stride_0, ALIGN) + n * dlog_rate_stride_1
-        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
-        tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
-
-
 @triton.jit(do_not_specialize=["B", "split_b", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_dk_split_partials(
     cu_ptr, total_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
@@ -1067,33 +1001,33 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_split_partials(
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
     partial_sum_stride_0,
     D, S, B, split_b, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     b_part = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        b_2 = b_part * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, b_mask_2)
     kl.pdl_wait(OVERLAP)
     b_first = b_part * BLOCK_B
     b_end = b_first + BLOCK_B if ONE_B_TILE else B
     b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
-    total_acc_2 = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
-    for b_start_2 in range(b_first, b_end, b_step):
+    total_acc_2 = tl.zeros((BLOCK_B, 1, 1), INT)
+    for b_start_2 in tl.range(b_first, b_end, b_step, num_stages=STAGES):
         b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
 
         # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-            t_mask = (t < cu_next) & (t >= cu)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
 
-            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
-            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc_2 = tl.where(b_mask & t_mask, total_acc_2 + tl.cast(1, INT), total_acc_2)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     for d_start in range(0, D, BLOCK_D):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
         d_mask = d < D
@@ -1251,10 +1185,21 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
     b_2 = tl.arange(0, BLOCK_B_2).to(INT)[:, None, None]
     b_mask_2 = (b_2 < B) | EVEN_B_2
     if OVERLAP == "prefetch":
+        cu_next_ptrs = cu_ptr + (b_2 + 1) * cu_stride_0
+        mask = b_mask_2 & (pid_n == 0)
+        kl.prefetch(cu_next_ptrs, mask)
+        cu_ptrs = cu_ptr + b_2 * cu_stride_0
+        kl.prefetch(cu_ptrs, mask)
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, (n_sector < kl.multiple_of(S, ALIGN)) & d_mask)
     kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next_ptrs = cu_ptr + (b_2 + 1) * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, b_mask_2, other=0).to(INT), N)
+    cu_ptrs = cu_ptr + b_2 * cu_stride_0
+    cu = kl.clamp_offset(tl.load(cu_ptrs, b_mask_2, other=0).to(INT), N)
     total_last_ptrs = (
         total_last_ptr + kl.multiple_of(b_2 * total_last_stride_0 + d * total_last_stride_1, ALIGN)
         + n * total_last_stride_2
@@ -1265,23 +1210,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
     log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
     log_rate = tl.load(log_rate_ptrs, n_mask & d_mask, eviction_policy=EVICT)
 
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b_2 * cu_stride_0, b_mask_2, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask_2, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask_2, INT)
-    total_acc = tl.zeros((BLOCK_B_2, 1, BLOCK_T), INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-        t_mask = (t < cu_next) & (t >= cu)
-
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(b_mask_2 & t_mask, total_acc + tl.cast(1, INT), total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask_2, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total = tl.sum(cu_next_term, 0, keep_dims=True)
     total_2 = tl.sum(tl.where(b_mask_2, total_last, 0.0), 0, keep_dims=True)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
     cu_next_index = b + 1
@@ -1954,34 +1886,34 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_flat_partials(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_stride_0,
     D, S, B, split_b, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D_N: tl.constexpr, EVEN_D_N: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, BLOCK_D_N: tl.constexpr, EVEN_D_N: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
     Writes partial_sum, partial_sum_2."""
     b_part = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        b_2 = b_part * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+        b_mask_2 = b_2 < B
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, b_mask_2)
     kl.pdl_wait(OVERLAP)
     b_first = b_part * BLOCK_B
     b_end = b_first + BLOCK_B if ONE_B_TILE else B
     b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
-    total_acc_2 = tl.zeros((BLOCK_B, BLOCK_T), INT)
-    for b_start_2 in range(b_first, b_end, b_step):
+    total_acc_2 = tl.zeros((BLOCK_B, 1), INT)
+    for b_start_2 in tl.range(b_first, b_end, b_step, num_stages=STAGES):
         b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[:, None]
         b_mask = b < B
 
         # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
-            t_mask = (t < cu_next) & (t >= cu)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
 
-            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
-            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc_2 = tl.where(b_mask & t_mask, total_acc_2 + tl.cast(1, INT), total_acc_2)
-    total_2 = tl.sum(tl.sum(total_acc_2, 1, keep_dims=True), 0, keep_dims=True)
+        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     for d_n_start in range(0, kl.multiple_of(D * S, ALIGN), BLOCK_D_N):
         d_n = d_n_start + tl.arange(0, BLOCK_D_N).to(INT)[None, :]
         d_n_mask = (d_n < kl.multiple_of(D * S, ALIGN)) | EVEN_D_N
@@ -2048,8 +1980,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, B, N,
     INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, D_N_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, D_N_SECTORS: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlog_rate."""
     pid_d_n = tl.program_id(0).to(INT)
@@ -2058,10 +1990,21 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
+        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+        mask = b_mask & (pid_d_n == 0)
+        kl.prefetch(cu_next_ptrs, mask)
+        cu_ptrs = cu_ptr + b * cu_stride_0
+        kl.prefetch(cu_ptrs, mask)
         d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
         log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
     kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, b_mask, other=0).to(INT), N)
+    cu_ptrs = cu_ptr + b * cu_stride_0
+    cu = kl.clamp_offset(tl.load(cu_ptrs, b_mask, other=0).to(INT), N)
     total_3_last_ptrs = (
         total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0, ALIGN) + d_n * total_3_last_stride_2
     )
@@ -2070,23 +2013,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
     # let decay = exp(-delta * exp(log_rate[d, n]))
     log_rate = tl.load(log_rate_ptr + d_n * log_rate_stride_1, d_n_mask)
 
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_B, BLOCK_T), INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
-        t_mask = (t < cu_next) & (t >= cu)
-
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-    total = tl.sum(tl.sum(total_acc, 1, keep_dims=True), 0, keep_dims=True)
-
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total = tl.sum(cu_next_term, 0, keep_dims=True)
     total_2 = tl.sum(tl.where(b_mask, total_3_last, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -2102,8 +2032,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, B, N,
     INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, OVERLAP: tl.constexpr,
-    D_N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    D_N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlog_rate."""
     pid_d_n = tl.program_id(0).to(INT)
@@ -2113,37 +2043,34 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
         d_n_sector = pid_d_n * BLOCK_D_N + tl.arange(0, D_N_SECTORS).to(INT)[None, :] * 16
         log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
+        b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None]
+        b_mask_2 = b_2 < B
+        mask = b_mask_2 & (pid_d_n == 0)
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
     log_rate = tl.load(log_rate_ptr + d_n * log_rate_stride_1, d_n_mask)
-    total_acc = tl.zeros((BLOCK_B, BLOCK_T), INT)
+    total_acc = tl.zeros((BLOCK_B, 1), INT)
     total_acc_2 = tl.zeros((BLOCK_B, BLOCK_D_N), tl.float32)
-    for b_start in range(0, B, BLOCK_B):
+    for b_start in tl.range(0, B, BLOCK_B, num_stages=STAGES):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None]
         b_mask = b < B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         total_3_last_ptrs = (
             total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0, ALIGN) + d_n * total_3_last_stride_2
         )
         total_3_last = tl.load(total_3_last_ptrs, b_mask & d_n_mask)
 
-        # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
-            t_mask = (t < cu_next) & (t >= cu)
-
-            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
-            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
         total_acc_2 = tl.where(b_mask, total_acc_2 + total_3_last, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 1, keep_dims=True), 0, keep_dims=True)
+    total = tl.sum(total_acc, 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -2160,33 +2087,33 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_partials(
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
     partial_sum_stride_0,
     D, S, B, split_b, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     b_part = tl.program_id(0).to(INT)
+    if OVERLAP == "prefetch":
+        b_2 = b_part * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, b_mask_2)
     kl.pdl_wait(OVERLAP)
     b_first = b_part * BLOCK_B
     b_end = b_first + BLOCK_B if ONE_B_TILE else B
     b_step = BLOCK_B if ONE_B_TILE else split_b * BLOCK_B
-    total_acc_2 = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
-    for b_start_2 in range(b_first, b_end, b_step):
+    total_acc_2 = tl.zeros((BLOCK_B, 1, 1), INT)
+    for b_start_2 in tl.range(b_first, b_end, b_step, num_stages=STAGES):
         b = b_start_2 + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
 
         # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-            t_mask = (t < cu_next) & (t >= cu)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
 
-            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
-            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc_2 = tl.where(b_mask & t_mask, total_acc_2 + tl.cast(1, INT), total_acc_2)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc_2 = tl.where(b_mask, total_acc_2 + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc_2)
+    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     for d_start in range(0, D, BLOCK_D):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
         d_mask = d < D
@@ -2224,7 +2151,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
     BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlog_rate."""
     pid = tl.program_id(0).to(INT)
@@ -2237,10 +2164,21 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
     b = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = (b < B) | EVEN_B
     if OVERLAP == "prefetch":
+        cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+        mask = b_mask & (pid_d == 0) & (pid_n == 0)
+        kl.prefetch(cu_next_ptrs, mask)
+        cu_ptrs = cu_ptr + b * cu_stride_0
+        kl.prefetch(cu_ptrs, mask)
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
         log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next_ptrs = cu_ptr + (b + 1) * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, b_mask, other=0).to(INT), N)
+    cu_ptrs = cu_ptr + b * cu_stride_0
+    cu = kl.clamp_offset(tl.load(cu_ptrs, b_mask, other=0).to(INT), N)
     total_3_last_ptrs = (
         total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0 + d * total_3_last_stride_1, ALIGN)
         + n * total_3_last_stride_2
@@ -2251,23 +2189,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
     log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
     log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
 
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-    t_first = kl.loop_start(cu, b_mask, INT)
-    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
-    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-        t_mask = (t < cu_next) & (t >= cu)
-
-        # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total = tl.sum(cu_next_term, 0, keep_dims=True)
     total_2 = tl.sum(tl.where(b_mask, total_3_last, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -2284,8 +2209,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
     total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
-    STAGES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dlog_rate."""
     pid = tl.program_id(0).to(INT)
@@ -2299,39 +2224,36 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
         n_sector = pid_n * BLOCK_N + tl.arange(0, N_SECTORS).to(INT)[None, None, :] * 16
         log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
+        b_2 = tl.arange(0, BLOCK_B).to(INT)[:, None, None]
+        b_mask_2 = b_2 < B
+        mask = b_mask_2 & (pid_d == 0) & (pid_n == 0)
+        kl.prefetch(cu_ptr + (b_2 + 1) * cu_stride_0, mask)
+        kl.prefetch(cu_ptr + b_2 * cu_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
     log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
     log_rate = tl.load(log_rate_ptrs, d_mask & n_mask, eviction_policy=EVICT)
-    total_acc = tl.zeros((BLOCK_B, 1, BLOCK_T), INT)
+    total_acc = tl.zeros((BLOCK_B, 1, 1), INT)
     total_acc_2 = tl.zeros((BLOCK_B, BLOCK_D, BLOCK_N), tl.float32)
-    for b_start in range(0, B, BLOCK_B):
+    for b_start in tl.range(0, B, BLOCK_B, num_stages=STAGES):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         total_3_last_ptrs = (
             total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0 + d * total_3_last_stride_1, ALIGN)
             + n * total_3_last_stride_2
         )
         total_3_last = tl.load(total_3_last_ptrs, b_mask & d_mask & n_mask)
 
-        # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
-        t_first = kl.loop_start(cu, b_mask, INT)
-        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
-            t_mask = (t < cu_next) & (t >= cu)
-
-            # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
-            # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(b_mask & t_mask, total_acc + tl.cast(1, INT), total_acc)
-
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
         total_acc_2 = tl.where(b_mask, total_acc_2 + total_3_last, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total = tl.sum(total_acc, 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -2341,4 +2263,4 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
         tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="ab5333707348")
+KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="15354b8a29a4")

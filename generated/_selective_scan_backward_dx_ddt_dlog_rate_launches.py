@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dx_ddt_dlog_rate",
-    digest="ab5333707348",
+    digest="15354b8a29a4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -50,7 +50,7 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B * (N + N)",
+            "(N + N) * B",
             "abs(B + 1)",
         ),
     ),
@@ -58,7 +58,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="b0a22df31124",
+            digest="6e1a4145210c",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -170,7 +170,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row_flat", "tokens_flat", "tokens_row", "split", "row"),
+                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "split", "row"),
                     (
                         "'tokens_row_flat' if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
@@ -180,6 +180,9 @@ DESCRIPTION = runtime.Description(
                         " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                         " if max(1, next_power_of_2(B)) <= 16384"
                         " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                        " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                        " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                         " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                         " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
@@ -203,6 +206,9 @@ DESCRIPTION = runtime.Description(
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
@@ -222,6 +228,9 @@ DESCRIPTION = runtime.Description(
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
@@ -243,6 +252,32 @@ DESCRIPTION = runtime.Description(
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
                             " if max(1, next_power_of_2(B)) <= 16384"
                             " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1) else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens' if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and max(1, next_power_of_2(B)) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_flat'"
+                            " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'tokens_row'"
+                            " if max(1, next_power_of_2(B)) <= 16384"
+                            " and not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
+                            " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens'"
+                            " if not ((not want_dk or stride2.dk == stride1.dk * S or N == 1)"
                             " and (not want_dq or stride2.dq == stride1.dq * S or N == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'tokens_row_flat'"
                             " if (not want_dk or stride2.dk == stride1.dk * S or N == 1)"
@@ -268,36 +303,44 @@ DESCRIPTION = runtime.Description(
                     "tile.n_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(S, min(2 * gpu.tile // next_power_of_2(B), 256) if B * 128 > 16"
-                        " else min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2))"
+                        "fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B), 32))"
                         " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(S, min(2 * gpu.tile, 256) if B * 128 > 16 else min(2 * gpu.tile, gpu.tile // 2))"
+                        " else fit(S, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))"
                         " if config.variant_2 == 'tokens_flat'"
                         " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
-                        " if config.variant_2 == 'tokens_row' else fit(S, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_row'"
+                        " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                        " if config.variant_2 == 'tokens' else fit(S, 2 * gpu.tile)"
                         " if config.variant_2 == 'split' else"
                         " fit(S, min(2 * gpu.tile // max(next_power_of_2(B + 1), next_power_of_2(B) *"
-                        " next_power_of_2(D)), 256) if B * 128 > 16"
+                        " next_power_of_2(D)), 256) if B > 16"
                         " else min(2 * gpu.tile // max(next_power_of_2(B + 1), next_power_of_2(B) *"
                         " next_power_of_2(D)), gpu.tile // 2))"
                     ),
                     alternatives=(
                         (
-                            "fit(S, min(2 * gpu.tile // next_power_of_2(B), 64))"
-                            " if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, 64))"
+                            "fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B),"
+                            " 64)) if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, 64))"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64)"
                             " if stride1.readout > 1 or stride1.readout_2 > 1"
                             " or 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
                             " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
-                            " if config.variant_2 == 'tokens_row' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64)"
+                            " if stride1.readout > 1 or stride1.readout_2 > 1"
+                            " or 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
+                            " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'split'"
                             " else fit(S, min(2 * gpu.tile //"
                             " max(next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D)), 64))"
                         ),
                         (
-                            "fit(S, min(2 * gpu.tile // next_power_of_2(B), gpu.tile))"
+                            "fit(S, gpu.tile // 2 if B <= 9"
+                            " else min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B))"
                             " if config.variant_2 == 'tokens_row_flat' else fit(S, min(2 * gpu.tile, gpu.tile))"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64"
@@ -306,6 +349,12 @@ DESCRIPTION = runtime.Description(
                             " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
                             " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
                             " if config.variant_2 == 'tokens_row'"
+                            " else fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)), 64"
+                            " if 8 * S >= 448 * cdiv(S, 64) else 32 if 8 * S >= 224 * cdiv(S, 32) else 16)"
+                            " if 5 * S < 4 * fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))) *"
+                            " cdiv(S, fit(S, min(gpu.tile, max(512, N * S // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, N * S // (2 * gpu.sms))))"
+                            " if config.variant_2 == 'tokens'"
                             " else fit(S, min(2 * gpu.tile, 64 if 8 * S >= 448 * cdiv(S, 64) else 32"
                             " if 8 * S >= 224 * cdiv(S, 32) else 16)"
                             " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -322,7 +371,8 @@ DESCRIPTION = runtime.Description(
                     (8, 16, 32, 64, 128, 256),
                     (
                         "8 if config.variant_2 == 'tokens_row_flat' else 8 if config.variant_2 == 'tokens_flat'"
-                        " else 8 if config.variant_2 == 'tokens_row' else 32 if config.variant_2 == 'split' else 8"
+                        " else 8 if config.variant_2 == 'tokens_row' else 8 if config.variant_2 == 'tokens' else 32"
+                        " if config.variant_2 == 'split' else 8"
                     ),
                     group="_2",
                 ),
@@ -330,64 +380,41 @@ DESCRIPTION = runtime.Description(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
-                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_row_flat'"
+                        "fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                        " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'tokens_row_flat'"
                         " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
                         " if config.variant_2 == 'tokens_flat'"
-                        " else fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
-                        " (2 * gpu.sms))) if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.n_2)"
+                        " else fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                        " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'tokens_row'"
+                        " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens' else fit(D, 2 * gpu.tile // tile.n_2)"
                         " if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), gpu.tile // 2 //"
-                            " (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                            "fit(D, min(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2), gpu.tile // 2 // (next_power_of_2(B) * tile.n_2)))"
                             " if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
                             " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), gpu.tile // 2 //"
-                            " (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                            " else fit(D, min(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2), gpu.tile // 2 // (next_power_of_2(B) * tile.n_2)))"
                             " if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D *"
+                            " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
                             " if config.variant_2 == 'split' else 1"
                         ),
                         (
-                            "fit(D, 4 * min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
-                            " (2 * gpu.sms))) if config.variant_2 == 'tokens_row_flat'"
+                            "fit(D, 4 * (min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'tokens_row_flat'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
                             " if config.variant_2 == 'tokens_flat'"
-                            " else fit(D, 4 * min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D *"
-                            " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens_row'"
+                            " else fit(D, 4 * (min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
+                            " if config.variant_2 == 'tokens'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
-                            " if config.variant_2 == 'split' else 1"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
-                    "tile.b_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "1 if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2))"
-                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                        " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2)) if config.variant_2 == 'split'"
-                        " else 1"
-                    ),
-                    alternatives=(
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(B, min(2 * gpu.tile // max(1, tile.d_2 * tile.n_2), gpu.tile // 2 //"
-                            " max(1, tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_flat' else 1"
-                            " if config.variant_2 == 'tokens_row'"
-                            " else fit(B, min(2 * gpu.tile // max(1, tile.d_2 * tile.n_2), gpu.tile // 2 //"
-                            " max(1, tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
-                        ),
-                        (
-                            "1 if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2) // 16)"
-                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2) // 16)"
                             " if config.variant_2 == 'split' else 1"
                         ),
                     ),
@@ -397,36 +424,35 @@ DESCRIPTION = runtime.Description(
                     "tile.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // next_power_of_2(B))"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.b_2)"
-                        " if config.variant_2 == 'tokens_flat'"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
                         " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                         " if config.variant_2 == 'tokens_row'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.b_2) if config.variant_2 == 'split'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))"
+                        " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                        " if config.variant_2 == 'tokens' else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.n_2)"
+                        " if config.variant_2 == 'split' else"
+                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2 //"
-                            " next_power_of_2(B))) if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                             " if config.variant_2 == 'tokens_row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.n_2)"
                             " if config.variant_2 == 'split'"
                             " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1)),"
                             " gpu.tile // 2 // (tile.n_2 * next_power_of_2(B + 1))))"
                         ),
                         (
-                            "fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // next_power_of_2(B)))"
-                            " if config.variant_2 == 'tokens_row_flat'"
-                            " else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // tile.b_2))"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat'"
                             " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
                             " if config.variant_2 == 'tokens_row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
+                            " else fit(N, min(gpu.tile, max(512, N * S // (2 * gpu.sms))) // tile.n_2)"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.n_2)"
                             " if config.variant_2 == 'split'"
                             " else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // (tile.n_2 * next_power_of_2(B + 1))))"
                         ),
@@ -434,18 +460,34 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
-                    "split.b_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "tile.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row' else fit(cdiv(B, tile.b_2), 4 * gpu.sms)"
-                        " if config.variant_2 == 'split' else 1"
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'tokens'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2)) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens_flat' else 1"
+                            " if config.variant_2 == 'tokens_row'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'tokens'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
+                        ),
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
                             " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
-                            " else fit(cdiv(B, tile.b_2), 4 * 4 * gpu.sms) if config.variant_2 == 'split' else 1"
+                            " else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
+                            " if config.variant_2 == 'tokens'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
@@ -455,7 +497,7 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
-                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1))"
                         " if config.variant_2 == 'split' else 1"
                     ),
@@ -463,6 +505,7 @@ DESCRIPTION = runtime.Description(
                         (
                             "1 if config.variant_2 == 'tokens_row_flat' else 1"
                             " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(S, tile.n_2) * (B + 1), 1)))"
                             " if config.variant_2 == 'split' else 1"
                         ),
@@ -470,38 +513,20 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
-                    "stages_2",
-                    (1, 2, 3, 4),
+                    "split.b_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "(1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
-                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
-                        " if launch.elements_tokens_row_flat_2 <= 4096 else 1)"
-                        " if config.variant_2 == 'tokens_row_flat'"
-                        " else (1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
-                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
-                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
-                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
-                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
-                        " if launch.elements_tokens_flat_2 <= 4096 else 1) if config.variant_2 == 'tokens_flat'"
-                        " else (1 if (16 // min(4, bytes_of(T))"
-                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
-                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
-                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
-                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                        " (16 // min(4, bytes_of(T))) and"
-                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
-                        " and (stride2.dk if want_dk else 0) >= 0"
-                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                        " (16 // min(4, bytes_of(T)))) and"
-                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
-                        " and (stride2.dq if want_dq else 0) >= 0"
-                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
-                        " (16 // min(4, bytes_of(T)))) else 1) > 1 else 3 if launch.elements_tokens_row_2 <= 4096"
-                        " else 1) if config.variant_2 == 'tokens_row'"
-                        " else (3 if launch.elements_split_2 <= 4096 else 1) if config.variant_2 == 'split' else 1"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        " else fit(cdiv(B, tile.b_2), 4 * gpu.sms) if config.variant_2 == 'split' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens' else fit(cdiv(B, tile.b_2), 4 * 4 * gpu.sms)"
+                            " if config.variant_2 == 'split' else 1"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -516,6 +541,8 @@ DESCRIPTION = runtime.Description(
                         " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
                         " else fit(16, max(launch.elements_tokens_row_2 // 512,"
                         " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                        " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens'"
                         " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
                         " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
                         " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
@@ -531,9 +558,42 @@ DESCRIPTION = runtime.Description(
                             " min(launch.elements_tokens_flat_2 // 128, 4))) if config.variant_2 == 'tokens_flat'"
                             " else fit(16, max(launch.elements_tokens_row_2 // 512,"
                             " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
+                            " else fit(16, max(launch.elements_tokens_2 // 512,"
+                            " min(launch.elements_tokens_2 // 128, 4))) if config.variant_2 == 'tokens'"
                             " else fit(32, launch.elements_split_2 // 1024) if config.variant_2 == 'split'"
                             " else fit(32, launch.elements_row_2 // 1024)"
                         ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else (1 if (16 // min(4, bytes_of(T)) if gcd(16, N * S) < 16 // min(4, bytes_of(T))"
+                        " and tile.t_n_2 >= 512 and N * S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0)"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0) else 1) > 1 else 3"
+                        " if launch.elements_tokens_flat_2 <= 4096 else 1) if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row'"
+                        " else (1 if (16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) > 1 else 3 if launch.elements_tokens_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens' else (3 if launch.elements_split_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'split' else 1"
                     ),
                     group="_2",
                 ),
@@ -550,25 +610,28 @@ DESCRIPTION = runtime.Description(
                         " else (('late' if cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 > 16384 *"
                         " gpu.sms and cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 <= 32768 * gpu.sms"
                         " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_row'"
-                        " else (('late' if (split.b_2 * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) >"
-                        " 16384 * gpu.sms or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
-                        " and split.b_2 * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 > 16384 *"
+                        " gpu.sms and cdiv(N, tile.t_2) * cdiv(S, tile.n_2) * tile.t_2 * tile.n_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
                         " else ('late' if (cdiv(S, tile.n_2) *"
                         " max(tile.t_2 * tile.n_2 * cdiv(max(B + 1, 1),"
                         " cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
                         " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)) *"
                         " (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
                         " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
-                        " else next_power_of_2(B + 1)), tile.t_2 * next_power_of_2(B), next_power_of_2(B) *"
-                        " next_power_of_2(D) * tile.n_2) > 16384 * gpu.sms or cdiv(cdiv(N, max(B, 1)), tile.t_2) > 2)"
+                        " else next_power_of_2(B + 1)), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) > 16384 *"
+                        " gpu.sms or cdiv(cdiv(N, max(B, 1)), tile.t_2) > 2)"
                         " and cdiv(S, tile.n_2) * max(tile.t_2 * tile.n_2 *"
                         " cdiv(max(B + 1, 1), cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
                         " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1))"
                         " * (cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024"
                         " and divides(64, B + 1) else 4) if next_power_of_2(B + 1) >= 128"
-                        " else next_power_of_2(B + 1)), tile.t_2 * next_power_of_2(B), next_power_of_2(B) *"
-                        " next_power_of_2(D) * tile.n_2) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        " else next_power_of_2(B + 1)), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                     group="_2",
                 ),
@@ -633,53 +696,58 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part5_tokens_row_flat_2 if want_dq else 0.0))) / rate.memory,"
                 " estimate.part19_tokens_row_flat_2, estimate.part27_tokens_row_flat_2,"
                 " (estimate.part28_tokens_row_flat_2 *"
-                " (estimate.part30_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part26_tokens_row_flat_2 * estimate.part31_tokens_row_flat_2 +"
+                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part26_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
                 " estimate.part18_tokens_row_flat_2) +"
-                " max(estimate.part28_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part32_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " max(estimate.part28_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part31_tokens_row_flat_2) + fitted.nest_not_overlapped"
                 " * (estimate.part19_tokens_row_flat_2 + estimate.part27_tokens_row_flat_2 +"
-                " estimate.part32_tokens_row_flat_2) if want_dk or want_dq else 0.0) +"
+                " estimate.part31_tokens_row_flat_2) if want_dk or want_dq else 0.0) +"
                 " (estimate.part0_tokens_row_flat_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33_tokens_row_flat_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part32_tokens_row_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part32_tokens_row_flat_2, 1.0), 0.0) +"
+                " estimate.part33_tokens_row_flat_2 *"
                 " max(1.0 - estimate.part3_tokens_row_flat_2 / max(estimate.part33_tokens_row_flat_2, 1.0), 0.0) +"
                 " estimate.part34_tokens_row_flat_2 +"
                 " (0.0 + (estimate.part34_tokens_row_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part53_tokens_row_flat_2, estimate.part62_tokens_row_flat_2,"
-                " (estimate.part63_tokens_row_flat_2 *"
-                " (estimate.part64_tokens_row_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part45_tokens_row_flat_2 *"
-                " estimate.part48_tokens_row_flat_2)) * 1.0 + log2(float(estimate.part45_tokens_row_flat_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part61_tokens_row_flat_2 * estimate.part31_tokens_row_flat_2"
-                " + estimate.part52_tokens_row_flat_2) +"
-                " max(estimate.part63_tokens_row_flat_2 * estimate.part64_tokens_row_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part65_tokens_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part53_tokens_row_flat_2 + estimate.part62_tokens_row_flat_2 +"
-                " estimate.part65_tokens_row_flat_2) if want_dlog_rate else 0.0)"
+                " estimate.part55_tokens_row_flat_2, estimate.part66_tokens_row_flat_2,"
+                " (estimate.part67_tokens_row_flat_2 *"
+                " (estimate.part29_tokens_row_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part48_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part48_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part65_tokens_row_flat_2 * estimate.part30_tokens_row_flat_2 +"
+                " estimate.part54_tokens_row_flat_2) +"
+                " max(estimate.part67_tokens_row_flat_2 * estimate.part29_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part55_tokens_row_flat_2 + estimate.part66_tokens_row_flat_2 +"
+                " estimate.part68_tokens_row_flat_2) if want_dlog_rate else 0.0)"
                 " if config.variant_2 == 'tokens_row_flat'"
                 " else 0.0 + (estimate.part0_tokens_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_flat_2 + estimate.part4_tokens_flat_2 +"
                 " estimate.part4_tokens_flat_2 + (0.0 + (estimate.part5_tokens_flat_2 if want_dk else 0.0) +"
                 " (estimate.part5_tokens_flat_2 if want_dq else 0.0))) / rate.memory, estimate.part19_tokens_flat_2,"
                 " estimate.part27_tokens_flat_2, (estimate.part28_tokens_flat_2 *"
-                " (estimate.part30_tokens_flat_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part26_tokens_flat_2 * estimate.part31_tokens_flat_2 + estimate.part18_tokens_flat_2) +"
-                " max(estimate.part28_tokens_flat_2 * estimate.part30_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part32_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part19_tokens_flat_2 + estimate.part27_tokens_flat_2 + estimate.part32_tokens_flat_2)"
+                " ((0.0 + estimate.part29_tokens_flat_2) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part26_tokens_flat_2 * estimate.part30_tokens_flat_2 +"
+                " estimate.part18_tokens_flat_2) + max(estimate.part28_tokens_flat_2 *"
+                " (0.0 + estimate.part29_tokens_flat_2) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part19_tokens_flat_2 + estimate.part27_tokens_flat_2 + estimate.part31_tokens_flat_2)"
                 " if want_dk or want_dq else 0.0) +"
                 " (estimate.part0_tokens_flat_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part33_tokens_flat_2 *"
-                " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part33_tokens_flat_2, 1.0), 0.0) +"
-                " estimate.part34_tokens_flat_2 + (0.0 + (estimate.part34_tokens_flat_2 if want_dlog_rate else 0.0)))"
-                " / rate.memory, estimate.part54_tokens_flat_2, estimate.part62_tokens_flat_2,"
-                " (estimate.part63_tokens_flat_2 * (estimate.part64_tokens_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part47_tokens_flat_2 * estimate.part48_tokens_flat_2)) * 1.0"
-                " + log2(float(estimate.part47_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part61_tokens_flat_2 * estimate.part31_tokens_flat_2 + estimate.part53_tokens_flat_2) +"
-                " max(estimate.part63_tokens_flat_2 * estimate.part64_tokens_flat_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part65_tokens_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part54_tokens_flat_2 + estimate.part62_tokens_flat_2 + estimate.part65_tokens_flat_2)"
+                " (0.0 + estimate.part32_tokens_flat_2 *"
+                " max(1.0 - estimate.part3_tokens_flat_2 / max(estimate.part32_tokens_flat_2, 1.0), 0.0) +"
+                " estimate.part33_tokens_flat_2 * max(1.0 - estimate.part3_tokens_flat_2 /"
+                " max(estimate.part33_tokens_flat_2, 1.0), 0.0) + estimate.part34_tokens_flat_2 +"
+                " (0.0 + (estimate.part34_tokens_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part54_tokens_flat_2, estimate.part65_tokens_flat_2,"
+                " (estimate.part66_tokens_flat_2 * (estimate.part67_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part50_tokens_flat_2)) * 1.0 +"
+                " log2(float(estimate.part50_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part64_tokens_flat_2 * estimate.part30_tokens_flat_2 + estimate.part53_tokens_flat_2) +"
+                " max(estimate.part66_tokens_flat_2 * estimate.part67_tokens_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68_tokens_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part54_tokens_flat_2 + estimate.part65_tokens_flat_2 + estimate.part68_tokens_flat_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_flat'"
                 " else 0.0 + (estimate.part0_tokens_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
@@ -687,78 +755,105 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part2_tokens_row_2 * bytes_of(T)) if want_dk else 0.0) +"
                 " (float(estimate.part2_tokens_row_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
                 " estimate.part22_tokens_row_2, estimate.part34_tokens_row_2,"
-                " (estimate.part35_tokens_row_2 * (estimate.part37_tokens_row_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part33_tokens_row_2 * estimate.part38_tokens_row_2 +"
-                " estimate.part21_tokens_row_2) + max(estimate.part35_tokens_row_2 * estimate.part37_tokens_row_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part39_tokens_row_2) +"
+                " (estimate.part35_tokens_row_2 * (estimate.part36_tokens_row_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part33_tokens_row_2 * estimate.part37_tokens_row_2 +"
+                " estimate.part21_tokens_row_2) + max(estimate.part35_tokens_row_2 * estimate.part36_tokens_row_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38_tokens_row_2) +"
                 " fitted.nest_not_overlapped * (estimate.part22_tokens_row_2 + estimate.part34_tokens_row_2 +"
-                " estimate.part39_tokens_row_2) if want_dk or want_dq else 0.0) +"
+                " estimate.part38_tokens_row_2) if want_dk or want_dq else 0.0) +"
                 " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part40_tokens_row_2 *"
-                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part40_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part41_tokens_row_2 + (0.0 + (estimate.part41_tokens_row_2 if want_dlog_rate else 0.0))) /"
-                " rate.memory, estimate.part59_tokens_row_2, estimate.part68_tokens_row_2,"
-                " (estimate.part69_tokens_row_2 * (estimate.part70_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51_tokens_row_2 * estimate.part54_tokens_row_2)) * 1.0 +"
-                " log2(float(estimate.part51_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part67_tokens_row_2 * estimate.part38_tokens_row_2 + estimate.part58_tokens_row_2) +"
-                " max(estimate.part69_tokens_row_2 * estimate.part70_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part71_tokens_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part59_tokens_row_2 + estimate.part68_tokens_row_2 + estimate.part71_tokens_row_2)"
+                " (0.0 + estimate.part39_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part39_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part40_tokens_row_2 * max(1.0 - estimate.part3_tokens_row_2 /"
+                " max(estimate.part40_tokens_row_2, 1.0), 0.0) + estimate.part41_tokens_row_2 +"
+                " (0.0 + (estimate.part41_tokens_row_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part61_tokens_row_2, estimate.part72_tokens_row_2,"
+                " (estimate.part73_tokens_row_2 * (estimate.part36_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part54_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part54_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part71_tokens_row_2 * estimate.part37_tokens_row_2 + estimate.part60_tokens_row_2) +"
+                " max(estimate.part73_tokens_row_2 * estimate.part36_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part74_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part61_tokens_row_2 + estimate.part72_tokens_row_2 + estimate.part74_tokens_row_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_row'"
+                " else 0.0 + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part4_tokens_2 +"
+                " estimate.part4_tokens_2 + (0.0 + (float(estimate.part2_tokens_2 * bytes_of(T)) if want_dk else 0.0)"
+                " + (float(estimate.part2_tokens_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part22_tokens_2, estimate.part34_tokens_2,"
+                " (estimate.part35_tokens_2 * ((0.0 + estimate.part36_tokens_2) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part33_tokens_2 * estimate.part37_tokens_2 +"
+                " estimate.part21_tokens_2) + max(estimate.part35_tokens_2 * (0.0 + estimate.part36_tokens_2) - 1.0,"
+                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part38_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part22_tokens_2 + estimate.part34_tokens_2 + estimate.part38_tokens_2) if want_dk"
+                " or want_dq else 0.0) + (estimate.part0_tokens_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part39_tokens_2, 1.0), 0.0) +"
+                " estimate.part40_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part40_tokens_2, 1.0),"
+                " 0.0) + estimate.part41_tokens_2 + (0.0 + (estimate.part41_tokens_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part60_tokens_2, estimate.part71_tokens_2,"
+                " (estimate.part72_tokens_2 * (estimate.part73_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part56_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part56_tokens_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part70_tokens_2 * estimate.part37_tokens_2 + estimate.part59_tokens_2) +"
+                " max(estimate.part72_tokens_2 * estimate.part73_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part74_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part60_tokens_2 + estimate.part71_tokens_2 + estimate.part74_tokens_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_split_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part1_split_2 *"
                 " max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0) +"
                 " (0.0 + estimate.part3_split_2 * max(1.0 - estimate.part2_split_2 / max(estimate.part3_split_2, 1.0),"
                 " 0.0) + float(split.b_2 * 4) * max(1.0 - estimate.part2_split_2 / estimate.part4_split_2, 0.0))) /"
-                " rate.memory, estimate.part5_split_2 * estimate.part26_split_2 / rate.clock, estimate.part35_split_2,"
-                " (estimate.part37_split_2 * (estimate.part39_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part6_split_2) * (0.0 + log2(float(estimate.part17_split_2)) * 1.0) + 0.0 +"
-                " 1.0 * (0.0 + log2(float(estimate.part17_split_2 * estimate.part18_split_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part34_split_2 * estimate.part40_split_2 +"
-                " estimate.part26_split_2) + max(estimate.part37_split_2 * estimate.part39_split_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part41_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part5_split_2 * estimate.part26_split_2 / rate.clock + estimate.part35_split_2 +"
-                " estimate.part41_split_2)) + (estimate.part0_split_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43_split_2 + estimate.part43_split_2 +"
-                " (0.0 + (float(estimate.part42_split_2 * bytes_of(T)) if want_dk else 0.0) +"
-                " (float(estimate.part42_split_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part57_split_2, estimate.part68_split_2,"
-                " (estimate.part69_split_2 * (estimate.part70_split_2 * fitted.nest_memory_latency + 0.0 *"
-                " fitted.nest_shuffle_latency + estimate.part67_split_2 * estimate.part40_split_2 +"
-                " estimate.part56_split_2) + max(estimate.part69_split_2 * estimate.part70_split_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part71_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part57_split_2 + estimate.part68_split_2 + estimate.part71_split_2) if want_dk"
-                " or want_dq else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part75_split_2) /"
+                " rate.memory, estimate.part5_split_2 * estimate.part27_split_2 / rate.clock, estimate.part36_split_2,"
+                " (estimate.part37_split_2 * (estimate.part40_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part9_split_2) * estimate.part41_split_2 + 0.0 + 1.0 *"
+                " estimate.part41_split_2) * fitted.nest_shuffle_latency + estimate.part35_split_2 *"
+                " estimate.part42_split_2 + estimate.part27_split_2) +"
+                " max(estimate.part37_split_2 * estimate.part40_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part43_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_split_2 * estimate.part27_split_2 / rate.clock + estimate.part36_split_2 +"
+                " estimate.part43_split_2)) + (estimate.part0_split_2 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45_split_2 + estimate.part45_split_2 +"
+                " (0.0 + (float(estimate.part44_split_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part44_split_2 * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
+                " estimate.part60_split_2, estimate.part71_split_2,"
+                " (estimate.part72_split_2 * (estimate.part73_split_2 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part70_split_2 * estimate.part42_split_2 +"
+                " estimate.part59_split_2) + max(estimate.part72_split_2 * estimate.part73_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part74_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part60_split_2 + estimate.part71_split_2 + estimate.part74_split_2) if want_dk"
+                " or want_dq else 0.0) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part78_split_2) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
                 " (0.0 + float(split.b_2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " estimate.part4_split_2, 0.0) + estimate.part76_split_2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part76_split_2, 1.0), 0.0) +"
-                " estimate.part77_split_2 + (0.0 + (estimate.part77_split_2 if want_dlog_rate else 0.0))) /"
-                " rate.memory, estimate.part95_split_2, estimate.part103_split_2,"
-                " (estimate.part104_split_2 * (estimate.part105_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part88_split_2)) * 1.0 +"
-                " log2(float(estimate.part88_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part102_split_2 * max(estimate.part75_split_2 / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part94_split_2) + max(estimate.part104_split_2 * estimate.part105_split_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part106_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part95_split_2 + estimate.part103_split_2 + estimate.part106_split_2)"
+                " estimate.part4_split_2, 0.0) + estimate.part79_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part79_split_2, 1.0), 0.0) +"
+                " estimate.part80_split_2 + (0.0 + (estimate.part80_split_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part98_split_2, estimate.part106_split_2,"
+                " (estimate.part107_split_2 * (estimate.part108_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part91_split_2)) * 1.0 +"
+                " log2(float(estimate.part91_split_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part105_split_2 * max(estimate.part78_split_2 / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part97_split_2) + max(estimate.part107_split_2 * estimate.part108_split_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part109_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part98_split_2 + estimate.part106_split_2 + estimate.part109_split_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 + estimate.part2_row_2 +"
-                " estimate.part3_row_2 * max(1.0 - estimate.part1_row_2 / max(estimate.part3_row_2, 1.0), 0.0) +"
-                " estimate.part4_row_2 + (0.0 + (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " float(min(B + B, B + 1) * 4) + estimate.part3_row_2 *"
+                " max(1.0 - estimate.part1_row_2 / max(estimate.part3_row_2, 1.0), 0.0) + estimate.part4_row_2 +"
+                " (0.0 + (float(estimate.part0_row_2 * bytes_of(T)) if want_dk else 0.0) +"
                 " (float(estimate.part0_row_2 * bytes_of(T)) if want_dq else 0.0) +"
                 " (estimate.part4_row_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part5_row_2 *"
-                " estimate.part31_row_2 / rate.clock, estimate.part49_row_2,"
-                " (estimate.part50_row_2 * (estimate.part52_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20_row_2 * estimate.part23_row_2)) * 1.0 +"
-                " log2(float(estimate.part20_row_2)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part48_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part31_row_2) +"
-                " max(estimate.part50_row_2 * estimate.part52_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part53_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part5_row_2 * estimate.part31_row_2 / rate.clock + estimate.part49_row_2 +"
-                " estimate.part53_row_2) if want_dk or want_dq or want_dlog_rate else 0.0))"
+                " estimate.part34_row_2 / rate.clock, estimate.part54_row_2,"
+                " (estimate.part55_row_2 * (estimate.part56_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21_row_2)) * 1.0 + log2(float(estimate.part21_row_2)) *"
+                " 1.0)) * fitted.nest_shuffle_latency + estimate.part53_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part34_row_2) +"
+                " max(estimate.part55_row_2 * estimate.part56_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part57_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part5_row_2 * estimate.part34_row_2 / rate.clock + estimate.part54_row_2 +"
+                " estimate.part57_row_2) if want_dk or want_dq or want_dlog_rate else 0.0))"
             ),
             terms=(
                 ("aligned.s_checkpoints", "True"),
@@ -1015,10 +1110,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("fitted.scan_replay_latency", "3.0"),
                 ("fitted.scan_replay_issue", "15.0"),
-                (
-                    "launch.elements_tokens_row_flat_2",
-                    "max(tile.t_n_2, tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2)",
-                ),
+                ("launch.elements_tokens_row_flat_2", "max(tile.t_n_2, next_power_of_2(B) * tile.d_2 * tile.n_2)"),
                 (
                     "estimate.part0_tokens_row_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -1203,242 +1295,266 @@ DESCRIPTION = runtime.Description(
                         " estimate.part9_tokens_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29_tokens_row_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part30_tokens_row_flat_2", "0.0 + 1.0 * (1.0 / estimate.part29_tokens_row_flat_2)"),
                 (
-                    "estimate.part31_tokens_row_flat_2",
+                    "estimate.part29_tokens_row_flat_2",
+                    "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+                ),
+                (
+                    "estimate.part30_tokens_row_flat_2",
                     "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)",
                 ),
                 (
-                    "estimate.part32_tokens_row_flat_2",
+                    "estimate.part31_tokens_row_flat_2",
                     "float(estimate.part8_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
+                ("estimate.part32_tokens_row_flat_2", "float(min(B + B, B + 1) * 4)"),
                 ("estimate.part33_tokens_row_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part34_tokens_row_flat_2", "float(D * S * 4)"),
                 ("estimate.part35_tokens_row_flat_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
-                ("estimate.part36_tokens_row_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part37_tokens_row_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part36_tokens_row_flat_2", "1.0 * float(max(B, 1)) * 4.0"),
                 (
-                    "estimate.part38_tokens_row_flat_2",
+                    "estimate.part37_tokens_row_flat_2",
                     (
-                        "1.0 * estimate.part36_tokens_row_flat_2 * estimate.part37_tokens_row_flat_2 *"
+                        "estimate.part36_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part38_tokens_row_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part39_tokens_row_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part40_tokens_row_flat_2",
+                    (
+                        "1.0 * estimate.part38_tokens_row_flat_2 * estimate.part39_tokens_row_flat_2 *"
                         " float(max(B, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part39_tokens_row_flat_2",
-                    "1.0 * estimate.part36_tokens_row_flat_2 * estimate.part37_tokens_row_flat_2 * 4.0",
+                    "estimate.part41_tokens_row_flat_2",
+                    "1.0 * estimate.part38_tokens_row_flat_2 * estimate.part39_tokens_row_flat_2 * 4.0",
+                ),
+                ("estimate.part42_tokens_row_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part43_tokens_row_flat_2",
+                    (
+                        "min(min(estimate.part42_tokens_row_flat_2, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
+                    ),
                 ),
                 (
-                    "estimate.part40_tokens_row_flat_2",
+                    "estimate.part44_tokens_row_flat_2",
                     (
                         "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
-                    "estimate.part41_tokens_row_flat_2",
+                    "estimate.part45_tokens_row_flat_2",
                     (
                         "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                        " else estimate.part40_tokens_row_flat_2 if estimate.part40_tokens_row_flat_2 < 16 else 1, 1)"
+                        " else estimate.part44_tokens_row_flat_2 if estimate.part44_tokens_row_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part42_tokens_row_flat_2",
+                    "estimate.part46_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part41_tokens_row_flat_2"
+                        "max(min(min(estimate.part45_tokens_row_flat_2"
                         " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
                         " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
                         " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
-                        " min(min(estimate.part41_tokens_row_flat_2"
+                        " min(min(estimate.part45_tokens_row_flat_2"
                         " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
                         " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
                         " if stride2.total_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part41_tokens_row_flat_2"
+                        " min(min(estimate.part45_tokens_row_flat_2"
                         " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
                         " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
                         " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part43_tokens_row_flat_2",
-                    (
-                        "max(min(estimate.part42_tokens_row_flat_2,"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part44_tokens_row_flat_2",
-                    (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.n_2, estimate.part43_tokens_row_flat_2))) *"
-                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part43_tokens_row_flat_2, tile.n_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part45_tokens_row_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part43_tokens_row_flat_2))",
-                ),
-                (
-                    "estimate.part46_tokens_row_flat_2",
-                    "estimate.part44_tokens_row_flat_2 * cdiv(next_power_of_2(B), estimate.part45_tokens_row_flat_2)",
-                ),
-                (
                     "estimate.part47_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride1.log_rate, D) < 16"
-                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part41_tokens_row_flat_2 if gcd(16, stride2.log_rate, S) < 16"
-                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                        "max(min(estimate.part46_tokens_row_flat_2, next_power_of_2(B) * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_row_flat_2",
                     (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part43_tokens_row_flat_2,"
-                        " next_power_of_2(B)))"
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part47_tokens_row_flat_2, tile.d_2 * tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part49_tokens_row_flat_2",
-                    (
-                        "cdiv(next_power_of_2(B), estimate.part45_tokens_row_flat_2) *"
-                        " cdiv(tile.t_2, estimate.part48_tokens_row_flat_2)"
-                    ),
+                    "min(min(estimate.part42_tokens_row_flat_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
                     "estimate.part50_tokens_row_flat_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part42_tokens_row_flat_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part46_tokens_row_flat_2) +"
-                        " (1.0 if estimate.part47_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46_tokens_row_flat_2, estimate.part44_tokens_row_flat_2))) +"
-                        " (float(estimate.part49_tokens_row_flat_2) + fitted.nest_registers * 1.0)"
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part47_tokens_row_flat_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part47_tokens_row_flat_2, tile.n_2)))"
                     ),
                 ),
-                ("estimate.part51_tokens_row_flat_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                (
+                    "estimate.part51_tokens_row_flat_2",
+                    "estimate.part50_tokens_row_flat_2 * cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2)",
+                ),
                 (
                     "estimate.part52_tokens_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part38_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
-                        " if stride3.total_last == 1 else 1.0), estimate.part37_tokens_row_flat_2 *"
-                        " (float(max(B, 1)) if estimate.part37_tokens_row_flat_2 >= float(stride3.total_last)"
-                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part36_tokens_row_flat_2 *"
-                        " (estimate.part37_tokens_row_flat_2"
-                        " if estimate.part36_tokens_row_flat_2 >= float(stride2.total_last) else 1.0)"
-                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39_tokens_row_flat_2"
-                        " * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part37_tokens_row_flat_2 if stride2.log_rate == 1 else 1.0),"
-                        " estimate.part36_tokens_row_flat_2 *"
-                        " (estimate.part37_tokens_row_flat_2"
-                        " if estimate.part36_tokens_row_flat_2 >= float(stride2.log_rate) else 1.0)"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part39_tokens_row_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37_tokens_row_flat_2"
-                        " if stride2.dlog_rate == 1 else 1.0), estimate.part36_tokens_row_flat_2 *"
-                        " (estimate.part37_tokens_row_flat_2"
-                        " if estimate.part36_tokens_row_flat_2 >= float(stride2.dlog_rate) else 1.0)"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part50_tokens_row_flat_2 -"
-                        " min(min(estimate.part50_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part51_tokens_row_flat_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "max(min(min(estimate.part45_tokens_row_flat_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part45_tokens_row_flat_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part53_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) * estimate.part52_tokens_row_flat_2 /"
+                        "16.0 + (0.0 + (1.0 if estimate.part43_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2)) +"
+                        " (1.0 if estimate.part49_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2)) +"
+                        " (1.0 if estimate.part46_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part52_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part50_tokens_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2),"
+                        " estimate.part51_tokens_row_flat_2, estimate.part50_tokens_row_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37_tokens_row_flat_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part37_tokens_row_flat_2 * fitted.nest_l1_hit / 1.0 +"
+                        " estimate.part40_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_last == 1 else 1.0), estimate.part39_tokens_row_flat_2 *"
+                        " (float(max(B, 1)) if estimate.part39_tokens_row_flat_2 >= float(stride3.total_last)"
+                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part38_tokens_row_flat_2 *"
+                        " (estimate.part39_tokens_row_flat_2"
+                        " if estimate.part38_tokens_row_flat_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part41_tokens_row_flat_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part39_tokens_row_flat_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part38_tokens_row_flat_2 *"
+                        " (estimate.part39_tokens_row_flat_2"
+                        " if estimate.part38_tokens_row_flat_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part41_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39_tokens_row_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part38_tokens_row_flat_2 *"
+                        " (estimate.part39_tokens_row_flat_2"
+                        " if estimate.part38_tokens_row_flat_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part53_tokens_row_flat_2 -"
+                        " min(min(estimate.part53_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) * estimate.part54_tokens_row_flat_2 /"
                         " rate.clock"
                     ),
                 ),
-                ("estimate.part54_tokens_row_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part56_tokens_row_flat_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part55_tokens_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_tokens_row_flat_2)",
-                ),
-                ("estimate.part56_tokens_row_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part57_tokens_row_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
-                (
-                    "estimate.part58_tokens_row_flat_2",
+                    "estimate.part57_tokens_row_flat_2",
                     (
-                        "max(min(min(estimate.part41_tokens_row_flat_2 if estimate.part56_tokens_row_flat_2 < 16"
-                        " else estimate.part56_tokens_row_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part41_tokens_row_flat_2 if estimate.part57_tokens_row_flat_2 < 16"
-                        " else estimate.part57_tokens_row_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2))"
                     ),
                 ),
+                ("estimate.part58_tokens_row_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part59_tokens_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part43_tokens_row_flat_2))",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50_tokens_row_flat_2)",
                 ),
-                (
-                    "estimate.part60_tokens_row_flat_2",
-                    (
-                        "estimate.part59_tokens_row_flat_2 *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part43_tokens_row_flat_2, next_power_of_2(B)))"
-                    ),
-                ),
-                (
-                    "estimate.part61_tokens_row_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part51_tokens_row_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part49_tokens_row_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part44_tokens_row_flat_2 *"
-                        " ((11 if want_dlog_rate else 0) + 1) + estimate.part46_tokens_row_flat_2 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46_tokens_row_flat_2,"
-                        " estimate.part42_tokens_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2,"
-                        " estimate.part47_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part47_tokens_row_flat_2, estimate.part54_tokens_row_flat_2) =="
-                        " estimate.part43_tokens_row_flat_2 else estimate.part55_tokens_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part44_tokens_row_flat_2,"
-                        " estimate.part58_tokens_row_flat_2)) +"
-                        " (0.0 if min(estimate.part58_tokens_row_flat_2, estimate.part54_tokens_row_flat_2) =="
-                        " estimate.part43_tokens_row_flat_2 else estimate.part55_tokens_row_flat_2)) / 1.0"
-                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part60_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part45_tokens_row_flat_2 *"
-                        " estimate.part48_tokens_row_flat_2 > estimate.part60_tokens_row_flat_2 else 0.0)) * 1.0 +"
-                        " float(estimate.part44_tokens_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part59_tokens_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part45_tokens_row_flat_2 >"
-                        " estimate.part59_tokens_row_flat_2 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part60_tokens_row_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part61_tokens_row_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part62_tokens_row_flat_2",
                     (
-                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part61_tokens_row_flat_2 / rate.lanes / rate.clock"
+                        "max(min(min(estimate.part45_tokens_row_flat_2 if estimate.part60_tokens_row_flat_2 < 16"
+                        " else estimate.part60_tokens_row_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part45_tokens_row_flat_2 if estimate.part61_tokens_row_flat_2 < 16"
+                        " else estimate.part61_tokens_row_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part63_tokens_row_flat_2",
                     (
-                        "max(float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part50_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2),"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, 0.0 * (0.0 + estimate.part38_tokens_row_flat_2 +"
-                        " estimate.part39_tokens_row_flat_2)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                        "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part47_tokens_row_flat_2, tile.d_2 *"
+                        " tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part64_tokens_row_flat_2",
                     (
-                        "0.0 + float(estimate.part51_tokens_row_flat_2) * (0.0 / estimate.part29_tokens_row_flat_2) +"
-                        " 1.0 * (1.0 / estimate.part29_tokens_row_flat_2)"
+                        "fitted.nest_shuffle * log2(float(estimate.part63_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part48_tokens_row_flat_2 >"
+                        " estimate.part63_tokens_row_flat_2 else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part65_tokens_row_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part50_tokens_row_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(B), estimate.part48_tokens_row_flat_2) * 7 +"
+                        " estimate.part51_tokens_row_flat_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B),"
+                        " estimate.part48_tokens_row_flat_2), estimate.part43_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part43_tokens_row_flat_2, estimate.part56_tokens_row_flat_2) == 0"
+                        " else estimate.part57_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B),"
+                        " estimate.part48_tokens_row_flat_2), estimate.part49_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_row_flat_2, estimate.part56_tokens_row_flat_2) == 0"
+                        " else estimate.part57_tokens_row_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part51_tokens_row_flat_2, estimate.part46_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2,"
+                        " estimate.part52_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part52_tokens_row_flat_2, estimate.part58_tokens_row_flat_2) =="
+                        " estimate.part47_tokens_row_flat_2 else estimate.part59_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part50_tokens_row_flat_2,"
+                        " estimate.part62_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part62_tokens_row_flat_2, estimate.part58_tokens_row_flat_2) =="
+                        " estimate.part47_tokens_row_flat_2 else estimate.part59_tokens_row_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part64_tokens_row_flat_2 * 1.0 +"
+                        " float(estimate.part50_tokens_row_flat_2) * estimate.part64_tokens_row_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_row_flat_2",
+                    (
+                        "float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part65_tokens_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_row_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part35_tokens_row_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part53_tokens_row_flat_2, 255.0), estimate.part17_tokens_row_flat_2),"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_tokens_row_flat_2 + estimate.part36_tokens_row_flat_2 +"
+                        " estimate.part40_tokens_row_flat_2 + estimate.part41_tokens_row_flat_2), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_row_flat_2",
                     "float(estimate.part35_tokens_row_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_dram", "1.08"),
@@ -1465,13 +1581,9 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_step", "24.6"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
-                (
-                    "launch.elements_tokens_flat_2",
-                    "max(tile.t_n_2, tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2)",
-                ),
+                ("launch.elements_tokens_flat_2", "max(tile.t_n_2, tile.b_2 * tile.d_2 * tile.n_2)"),
                 (
                     "estimate.part0_tokens_flat_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -1648,237 +1760,266 @@ DESCRIPTION = runtime.Description(
                         " estimate.part9_tokens_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part29_tokens_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part30_tokens_flat_2", "0.0 + 1.0 * (1.0 / estimate.part29_tokens_flat_2)"),
-                ("estimate.part31_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part29_tokens_flat_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part30_tokens_flat_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part32_tokens_flat_2",
+                    "estimate.part31_tokens_flat_2",
                     "float(estimate.part8_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
+                ("estimate.part32_tokens_flat_2", "float(min(B + B, B + 1) * 4)"),
                 ("estimate.part33_tokens_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part34_tokens_flat_2", "float(D * S * 4)"),
                 ("estimate.part35_tokens_flat_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
-                ("estimate.part36_tokens_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part37_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part38_tokens_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part36_tokens_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
-                    "estimate.part39_tokens_flat_2",
+                    "estimate.part37_tokens_flat_2",
                     (
-                        "1.0 * estimate.part36_tokens_flat_2 * estimate.part37_tokens_flat_2 *"
-                        " estimate.part38_tokens_flat_2 * 4.0"
+                        "1.0 * estimate.part36_tokens_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36_tokens_flat_2"
+                        " if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part38_tokens_flat_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part39_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part40_tokens_flat_2",
+                    (
+                        "1.0 * estimate.part38_tokens_flat_2 * estimate.part39_tokens_flat_2 *"
+                        " estimate.part36_tokens_flat_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part40_tokens_flat_2",
-                    "1.0 * estimate.part36_tokens_flat_2 * estimate.part37_tokens_flat_2 * 4.0",
+                    "estimate.part41_tokens_flat_2",
+                    "1.0 * estimate.part38_tokens_flat_2 * estimate.part39_tokens_flat_2 * 4.0",
                 ),
                 (
-                    "estimate.part41_tokens_flat_2",
+                    "estimate.part42_tokens_flat_2",
                     (
                         "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
-                    "estimate.part42_tokens_flat_2",
+                    "estimate.part43_tokens_flat_2",
                     (
                         "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                        " else estimate.part41_tokens_flat_2 if estimate.part41_tokens_flat_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part43_tokens_flat_2",
-                    (
-                        "max(min(min(estimate.part42_tokens_flat_2 if gcd(16, stride1.log_rate, D) < 16"
-                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part42_tokens_flat_2 if gcd(16, stride2.log_rate, S) < 16"
-                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                        " else estimate.part42_tokens_flat_2 if estimate.part42_tokens_flat_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part44_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part42_tokens_flat_2"
+                        "max(min(min(estimate.part43_tokens_flat_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part43_tokens_flat_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part43_tokens_flat_2"
                         " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
                         " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
                         " if stride3.total_last == 1 else 1, tile.b_2),"
-                        " min(min(estimate.part42_tokens_flat_2"
+                        " min(min(estimate.part43_tokens_flat_2"
                         " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
                         " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
                         " if stride2.total_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part42_tokens_flat_2"
+                        " min(min(estimate.part43_tokens_flat_2"
                         " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
                         " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
                         " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part45_tokens_flat_2",
+                    "estimate.part46_tokens_flat_2",
                     (
-                        "max(min(estimate.part44_tokens_flat_2,"
-                        " max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) //"
+                        "max(min(estimate.part45_tokens_flat_2, tile.b_2 * tile.d_2 * tile.n_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part46_tokens_flat_2",
+                    "estimate.part47_tokens_flat_2",
                     (
                         "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.n_2, estimate.part45_tokens_flat_2))) *"
+                        " cdiv(tile.n_2, estimate.part46_tokens_flat_2))) *"
                         " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part45_tokens_flat_2, tile.n_2)))"
+                        " estimate.part46_tokens_flat_2, tile.n_2)))"
                     ),
                 ),
-                (
-                    "estimate.part47_tokens_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part45_tokens_flat_2))",
-                ),
-                (
-                    "estimate.part48_tokens_flat_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part45_tokens_flat_2, tile.b_2))",
-                ),
+                ("estimate.part48_tokens_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part49_tokens_flat_2",
-                    "cdiv(tile.b_2, estimate.part47_tokens_flat_2) * cdiv(tile.t_2, estimate.part48_tokens_flat_2)",
+                    "min(min(estimate.part48_tokens_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part50_tokens_flat_2",
-                    "float(estimate.part46_tokens_flat_2 * cdiv(tile.b_2, estimate.part47_tokens_flat_2))",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part46_tokens_flat_2, tile.d_2 *"
+                        " tile.n_2))"
+                    ),
                 ),
                 (
                     "estimate.part51_tokens_flat_2",
+                    "min(min(estimate.part48_tokens_flat_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part52_tokens_flat_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part43_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46_tokens_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part46_tokens_flat_2)) +"
-                        " max(float(estimate.part49_tokens_flat_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " (1.0 if estimate.part44_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part50_tokens_flat_2 + estimate.part50_tokens_flat_2 + fitted.nest_registers *"
-                        " estimate.part50_tokens_flat_2)"
+                        "16.0 + (0.0 + (1.0 if estimate.part44_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_tokens_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part47_tokens_flat_2)) +"
+                        " (0.0 + (1.0 if estimate.part49_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2)) +"
+                        " (1.0 if estimate.part51_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2)) +"
+                        " (1.0 if estimate.part45_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_tokens_flat_2 * cdiv(tile.b_2, estimate.part50_tokens_flat_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2) + estimate.part47_tokens_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part50_tokens_flat_2)) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.b_2, estimate.part50_tokens_flat_2), estimate.part47_tokens_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part50_tokens_flat_2))))"
                     ),
                 ),
-                ("estimate.part52_tokens_flat_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
                 (
                     "estimate.part53_tokens_flat_2",
                     (
                         "(0.0 + float(cdiv(B, tile.b_2)) *"
-                        " (0.0 + estimate.part39_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part38_tokens_flat_2"
-                        " if stride3.total_last == 1 else 1.0), estimate.part37_tokens_flat_2 *"
-                        " (estimate.part38_tokens_flat_2 if estimate.part37_tokens_flat_2 >= float(stride3.total_last)"
-                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part36_tokens_flat_2 *"
-                        " (estimate.part37_tokens_flat_2 if estimate.part36_tokens_flat_2 >= float(stride2.total_last)"
+                        " (0.0 + estimate.part37_tokens_flat_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part37_tokens_flat_2 * fitted.nest_l1_hit / 1.0 +"
+                        " estimate.part40_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part36_tokens_flat_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part39_tokens_flat_2 *"
+                        " (estimate.part36_tokens_flat_2 if estimate.part39_tokens_flat_2 >= float(stride3.total_last)"
+                        " else 1.0) if stride2.total_last == 1 else 1.0), estimate.part38_tokens_flat_2 *"
+                        " (estimate.part39_tokens_flat_2 if estimate.part38_tokens_flat_2 >= float(stride2.total_last)"
                         " else 1.0) if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part40_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part37_tokens_flat_2"
-                        " if stride2.log_rate == 1 else 1.0), estimate.part36_tokens_flat_2 *"
-                        " (estimate.part37_tokens_flat_2 if estimate.part36_tokens_flat_2 >= float(stride2.log_rate)"
+                        " (0.0 + estimate.part41_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part39_tokens_flat_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part38_tokens_flat_2 *"
+                        " (estimate.part39_tokens_flat_2 if estimate.part38_tokens_flat_2 >= float(stride2.log_rate)"
                         " else 1.0) if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part40_tokens_flat_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part37_tokens_flat_2"
-                        " if stride2.dlog_rate == 1 else 1.0), estimate.part36_tokens_flat_2 *"
-                        " (estimate.part37_tokens_flat_2 if estimate.part36_tokens_flat_2 >= float(stride2.dlog_rate)"
+                        " (estimate.part41_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part39_tokens_flat_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part38_tokens_flat_2 *"
+                        " (estimate.part39_tokens_flat_2 if estimate.part38_tokens_flat_2 >= float(stride2.dlog_rate)"
                         " else 1.0) if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part51_tokens_flat_2 -"
-                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part52_tokens_flat_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part52_tokens_flat_2 -"
+                        " min(min(estimate.part52_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(B, tile.b_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part54_tokens_flat_2",
                     "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) * estimate.part53_tokens_flat_2 / rate.clock",
                 ),
-                ("estimate.part55_tokens_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part56_tokens_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_tokens_flat_2)",
-                ),
-                ("estimate.part57_tokens_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part58_tokens_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
-                (
-                    "estimate.part59_tokens_flat_2",
+                    "estimate.part55_tokens_flat_2",
                     (
-                        "max(min(min(estimate.part42_tokens_flat_2 if estimate.part57_tokens_flat_2 < 16"
-                        " else estimate.part57_tokens_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part42_tokens_flat_2 if estimate.part58_tokens_flat_2 < 16"
-                        " else estimate.part58_tokens_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part50_tokens_flat_2))"
                     ),
                 ),
+                ("estimate.part56_tokens_flat_2", "config.stages_2 if estimate.part46_tokens_flat_2 > 1 else 1"),
+                ("estimate.part57_tokens_flat_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part60_tokens_flat_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part45_tokens_flat_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part45_tokens_flat_2, tile.b_2))"
-                    ),
+                    "estimate.part58_tokens_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_tokens_flat_2)",
                 ),
+                ("estimate.part59_tokens_flat_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part60_tokens_flat_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part61_tokens_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part52_tokens_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part49_tokens_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(B, tile.b_2)) *"
-                        " (fitted.nest_issue * float(estimate.part46_tokens_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part47_tokens_flat_2) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46_tokens_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part47_tokens_flat_2), estimate.part44_tokens_flat_2)) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part46_tokens_flat_2 *"
-                        " ((11 if want_dlog_rate else 0) + 1)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part46_tokens_flat_2,"
-                        " estimate.part43_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part43_tokens_flat_2, estimate.part55_tokens_flat_2) =="
-                        " estimate.part45_tokens_flat_2 else estimate.part56_tokens_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part46_tokens_flat_2,"
-                        " estimate.part59_tokens_flat_2)) +"
-                        " (0.0 if min(estimate.part59_tokens_flat_2, estimate.part55_tokens_flat_2) =="
-                        " estimate.part45_tokens_flat_2 else estimate.part56_tokens_flat_2)) / 1.0"
-                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part60_tokens_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part47_tokens_flat_2 * estimate.part48_tokens_flat_2 >"
-                        " estimate.part60_tokens_flat_2 else 0.0)) * 1.0 + float(estimate.part46_tokens_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part45_tokens_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part47_tokens_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part45_tokens_flat_2)) else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(estimate.part43_tokens_flat_2 if estimate.part59_tokens_flat_2 < 16"
+                        " else estimate.part59_tokens_flat_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part43_tokens_flat_2 if estimate.part60_tokens_flat_2 < 16"
+                        " else estimate.part60_tokens_flat_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part62_tokens_flat_2",
-                    (
-                        "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part61_tokens_flat_2 / rate.lanes / rate.clock"
-                    ),
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part46_tokens_flat_2, tile.d_2 * tile.n_2))",
                 ),
                 (
                     "estimate.part63_tokens_flat_2",
                     (
-                        "max(float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part51_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2), rate.threads)"
-                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0, 0.0 * (0.0 + estimate.part39_tokens_flat_2)), 0.0 *"
-                        " (0.0 + estimate.part40_tokens_flat_2)), 1.0)), 32.0), 1.0),"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part62_tokens_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part50_tokens_flat_2 > estimate.part62_tokens_flat_2"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part64_tokens_flat_2",
                     (
-                        "0.0 + float(estimate.part52_tokens_flat_2) * (0.0 / estimate.part29_tokens_flat_2) +"
-                        " float(cdiv(B, tile.b_2)) * (1.0 / estimate.part29_tokens_flat_2) + 1.0 *"
-                        " (1.0 / estimate.part29_tokens_flat_2)"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part50_tokens_flat_2) * 7 +"
+                        " estimate.part47_tokens_flat_2 * cdiv(tile.b_2, estimate.part50_tokens_flat_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part50_tokens_flat_2),"
+                        " estimate.part49_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part55_tokens_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part50_tokens_flat_2),"
+                        " estimate.part51_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part51_tokens_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part55_tokens_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part47_tokens_flat_2 * cdiv(tile.b_2, estimate.part50_tokens_flat_2),"
+                        " estimate.part45_tokens_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0"
+                        " if estimate.part56_tokens_flat_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part47_tokens_flat_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part44_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part44_tokens_flat_2, estimate.part57_tokens_flat_2) =="
+                        " estimate.part46_tokens_flat_2 else estimate.part58_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part47_tokens_flat_2,"
+                        " estimate.part61_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part61_tokens_flat_2, estimate.part57_tokens_flat_2) =="
+                        " estimate.part46_tokens_flat_2 else estimate.part58_tokens_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part63_tokens_flat_2 * 1.0 +"
+                        " float(estimate.part47_tokens_flat_2) * estimate.part63_tokens_flat_2 * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part65_tokens_flat_2",
-                    "float(estimate.part35_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                    (
+                        "float(cdiv(estimate.part35_tokens_flat_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part64_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
                 ),
                 (
-                    "launch.elements_tokens_row_2",
-                    "max(tile.t_2 * tile.n_2, tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2)",
+                    "estimate.part66_tokens_flat_2",
+                    (
+                        "max(float(cdiv(estimate.part35_tokens_flat_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part52_tokens_flat_2, 255.0), estimate.part17_tokens_flat_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part56_tokens_flat_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part36_tokens_flat_2 * 4.0 + 1.0 * estimate.part36_tokens_flat_2 * 4.0"
+                        " + estimate.part40_tokens_flat_2), 0.0 * (0.0 + estimate.part41_tokens_flat_2)), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
                 ),
+                (
+                    "estimate.part67_tokens_flat_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part56_tokens_flat_2 - 1)))) +"
+                        " estimate.part29_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_flat_2",
+                    "float(estimate.part35_tokens_flat_2) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("launch.elements_tokens_row_2", "max(tile.t_2 * tile.n_2, next_power_of_2(B) * tile.d_2 * tile.n_2)"),
                 (
                     "estimate.part0_tokens_row_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -2116,238 +2257,703 @@ DESCRIPTION = runtime.Description(
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36_tokens_row_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part37_tokens_row_2", "0.0 + 1.0 * (1.0 / estimate.part36_tokens_row_2)"),
-                ("estimate.part38_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part36_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part37_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part39_tokens_row_2",
+                    "estimate.part38_tokens_row_2",
                     "float(estimate.part7_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
+                ("estimate.part39_tokens_row_2", "float(min(B + B, B + 1) * 4)"),
                 ("estimate.part40_tokens_row_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part41_tokens_row_2", "float(D * S * 4)"),
                 ("estimate.part42_tokens_row_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
-                ("estimate.part43_tokens_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part43_tokens_row_2", "1.0 * float(max(B, 1)) * 4.0"),
                 (
                     "estimate.part44_tokens_row_2",
-                    "1.0 * estimate.part8_tokens_row_2 * estimate.part43_tokens_row_2 * float(max(B, 1)) * 4.0",
+                    (
+                        "estimate.part43_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
                 ),
-                (
-                    "estimate.part45_tokens_row_2",
-                    "1.0 * estimate.part8_tokens_row_2 * estimate.part43_tokens_row_2 * 4.0",
-                ),
+                ("estimate.part45_tokens_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 (
                     "estimate.part46_tokens_row_2",
+                    "1.0 * estimate.part8_tokens_row_2 * estimate.part45_tokens_row_2 * float(max(B, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part47_tokens_row_2",
+                    "1.0 * estimate.part8_tokens_row_2 * estimate.part45_tokens_row_2 * 4.0",
+                ),
+                ("estimate.part48_tokens_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part49_tokens_row_2",
+                    (
+                        "min(min(estimate.part48_tokens_row_2, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_row_2",
                     (
                         "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
-                    "estimate.part47_tokens_row_2",
+                    "estimate.part51_tokens_row_2",
                     (
                         "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                        " else estimate.part46_tokens_row_2 if estimate.part46_tokens_row_2 < 16 else 1, 1)"
+                        " else estimate.part50_tokens_row_2 if estimate.part50_tokens_row_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part48_tokens_row_2",
+                    "estimate.part52_tokens_row_2",
                     (
-                        "max(min(min(estimate.part47_tokens_row_2"
+                        "max(min(min(estimate.part51_tokens_row_2"
                         " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
                         " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
                         " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
-                        " min(min(estimate.part47_tokens_row_2"
+                        " min(min(estimate.part51_tokens_row_2"
                         " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
                         " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
                         " if stride2.total_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part47_tokens_row_2"
+                        " min(min(estimate.part51_tokens_row_2"
                         " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
                         " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
                         " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part49_tokens_row_2",
-                    (
-                        "max(min(estimate.part48_tokens_row_2,"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part50_tokens_row_2",
-                    (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.n_2, estimate.part49_tokens_row_2))) *"
-                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part49_tokens_row_2, tile.n_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part51_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part49_tokens_row_2))",
-                ),
-                (
-                    "estimate.part52_tokens_row_2",
-                    "estimate.part50_tokens_row_2 * cdiv(next_power_of_2(B), estimate.part51_tokens_row_2)",
-                ),
-                (
                     "estimate.part53_tokens_row_2",
                     (
-                        "max(min(min(estimate.part47_tokens_row_2 if gcd(16, stride1.log_rate, D) < 16"
-                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part47_tokens_row_2 if gcd(16, stride2.log_rate, S) < 16"
-                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                        "max(min(estimate.part52_tokens_row_2, next_power_of_2(B) * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part54_tokens_row_2",
                     (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part49_tokens_row_2,"
-                        " next_power_of_2(B)))"
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part53_tokens_row_2,"
+                        " tile.d_2 * tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part55_tokens_row_2",
-                    (
-                        "cdiv(next_power_of_2(B), estimate.part51_tokens_row_2) *"
-                        " cdiv(tile.t_2, estimate.part54_tokens_row_2)"
-                    ),
+                    "min(min(estimate.part48_tokens_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
                     "estimate.part56_tokens_row_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part48_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_tokens_row_2) +"
-                        " (1.0 if estimate.part53_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part50_tokens_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52_tokens_row_2, estimate.part50_tokens_row_2))) +"
-                        " (float(estimate.part55_tokens_row_2) + fitted.nest_registers * 1.0)"
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.n_2, estimate.part53_tokens_row_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part53_tokens_row_2, tile.n_2)))"
                     ),
                 ),
-                ("estimate.part57_tokens_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                (
+                    "estimate.part57_tokens_row_2",
+                    "estimate.part56_tokens_row_2 * cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)",
+                ),
                 (
                     "estimate.part58_tokens_row_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
-                        " if stride3.total_last == 1 else 1.0), estimate.part43_tokens_row_2 *"
-                        " (float(max(B, 1)) if estimate.part43_tokens_row_2 >= float(stride3.total_last) else 1.0)"
-                        " if stride2.total_last == 1 else 1.0), estimate.part8_tokens_row_2 *"
-                        " (estimate.part43_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.total_last)"
-                        " else 1.0) if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part45_tokens_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part43_tokens_row_2 if stride2.log_rate == 1 else 1.0),"
-                        " estimate.part8_tokens_row_2 * (estimate.part43_tokens_row_2"
-                        " if estimate.part8_tokens_row_2 >= float(stride2.log_rate) else 1.0)"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part45_tokens_row_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part43_tokens_row_2"
-                        " if stride2.dlog_rate == 1 else 1.0), estimate.part8_tokens_row_2 *"
-                        " (estimate.part43_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dlog_rate)"
-                        " else 1.0) if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part56_tokens_row_2 -"
-                        " min(min(estimate.part56_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part57_tokens_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "max(min(min(estimate.part51_tokens_row_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part51_tokens_row_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part59_tokens_row_2",
-                    "float(cdiv(estimate.part42_tokens_row_2, gpu.sms)) * estimate.part58_tokens_row_2 / rate.clock",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part49_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)) +"
+                        " (1.0 if estimate.part55_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)) +"
+                        " (1.0 if estimate.part52_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part57_tokens_row_2) +"
+                        " (1.0 if estimate.part58_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2),"
+                        " estimate.part57_tokens_row_2, estimate.part56_tokens_row_2))) + 1.0"
+                    ),
                 ),
-                ("estimate.part60_tokens_row_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part60_tokens_row_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part44_tokens_row_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part44_tokens_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part46_tokens_row_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(B, 1)) if stride3.total_last == 1 else 1.0),"
+                        " estimate.part45_tokens_row_2 * (float(max(B, 1))"
+                        " if estimate.part45_tokens_row_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part45_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.total_last)"
+                        " else 1.0) if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part47_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part45_tokens_row_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part8_tokens_row_2 * (estimate.part45_tokens_row_2"
+                        " if estimate.part8_tokens_row_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part47_tokens_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part45_tokens_row_2"
+                        " if stride2.dlog_rate == 1 else 1.0), estimate.part8_tokens_row_2 *"
+                        " (estimate.part45_tokens_row_2 if estimate.part8_tokens_row_2 >= float(stride2.dlog_rate)"
+                        " else 1.0) if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part59_tokens_row_2 -"
+                        " min(min(estimate.part59_tokens_row_2, 255.0), estimate.part20_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part61_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part50_tokens_row_2)",
+                    "float(cdiv(estimate.part42_tokens_row_2, gpu.sms)) * estimate.part60_tokens_row_2 / rate.clock",
                 ),
-                ("estimate.part62_tokens_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part63_tokens_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                ("estimate.part62_tokens_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part64_tokens_row_2",
+                    "estimate.part63_tokens_row_2",
                     (
-                        "max(min(min(estimate.part47_tokens_row_2 if estimate.part62_tokens_row_2 < 16"
-                        " else estimate.part62_tokens_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part47_tokens_row_2 if estimate.part63_tokens_row_2 < 16"
-                        " else estimate.part63_tokens_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2))"
                     ),
                 ),
+                ("estimate.part64_tokens_row_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part65_tokens_row_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part49_tokens_row_2))",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_tokens_row_2)",
                 ),
-                (
-                    "estimate.part66_tokens_row_2",
-                    (
-                        "estimate.part65_tokens_row_2 * min(tile.t_2,"
-                        " cdiv(gpu.warp_size * estimate.part49_tokens_row_2, next_power_of_2(B)))"
-                    ),
-                ),
-                (
-                    "estimate.part67_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part57_tokens_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part55_tokens_row_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part50_tokens_row_2 *"
-                        " ((11 if want_dlog_rate else 0) + 1) + estimate.part52_tokens_row_2 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52_tokens_row_2,"
-                        " estimate.part48_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part50_tokens_row_2,"
-                        " estimate.part53_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part53_tokens_row_2, estimate.part60_tokens_row_2) =="
-                        " estimate.part49_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part50_tokens_row_2,"
-                        " estimate.part64_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part64_tokens_row_2, estimate.part60_tokens_row_2) =="
-                        " estimate.part49_tokens_row_2 else estimate.part61_tokens_row_2)) / 1.0"
-                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part66_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part51_tokens_row_2 * estimate.part54_tokens_row_2 >"
-                        " estimate.part66_tokens_row_2 else 0.0)) * 1.0 + float(estimate.part50_tokens_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part65_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part51_tokens_row_2 > estimate.part65_tokens_row_2"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part66_tokens_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part67_tokens_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part68_tokens_row_2",
                     (
-                        "float(cdiv(estimate.part42_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part67_tokens_row_2 / rate.lanes / rate.clock"
+                        "max(min(min(estimate.part51_tokens_row_2 if estimate.part66_tokens_row_2 < 16"
+                        " else estimate.part66_tokens_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part51_tokens_row_2 if estimate.part67_tokens_row_2 < 16"
+                        " else estimate.part67_tokens_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part69_tokens_row_2",
-                    (
-                        "max(float(cdiv(estimate.part42_tokens_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part56_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, 0.0 * (0.0 + estimate.part44_tokens_row_2 + estimate.part45_tokens_row_2)),"
-                        " 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                    ),
+                    "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part53_tokens_row_2, tile.d_2 * tile.n_2))",
                 ),
                 (
                     "estimate.part70_tokens_row_2",
                     (
-                        "0.0 + float(estimate.part57_tokens_row_2) * (0.0 / estimate.part36_tokens_row_2) + 1.0 *"
-                        " (1.0 / estimate.part36_tokens_row_2)"
+                        "fitted.nest_shuffle * log2(float(estimate.part69_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part54_tokens_row_2 > estimate.part69_tokens_row_2"
+                        " else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part71_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part56_tokens_row_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) + cdiv(next_power_of_2(B), estimate.part54_tokens_row_2)"
+                        " * 7 + estimate.part57_tokens_row_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B),"
+                        " estimate.part54_tokens_row_2), estimate.part49_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part49_tokens_row_2, estimate.part62_tokens_row_2) == 0"
+                        " else estimate.part63_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part54_tokens_row_2),"
+                        " estimate.part55_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part55_tokens_row_2, estimate.part62_tokens_row_2) == 0"
+                        " else estimate.part63_tokens_row_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part57_tokens_row_2, estimate.part52_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56_tokens_row_2,"
+                        " estimate.part58_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part58_tokens_row_2, estimate.part64_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part65_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_tokens_row_2,"
+                        " estimate.part68_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part68_tokens_row_2, estimate.part64_tokens_row_2) =="
+                        " estimate.part53_tokens_row_2 else estimate.part65_tokens_row_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part70_tokens_row_2 * 1.0 +"
+                        " float(estimate.part56_tokens_row_2) * estimate.part70_tokens_row_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_row_2",
+                    (
+                        "float(cdiv(estimate.part42_tokens_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part71_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_row_2",
+                    (
+                        "max(float(cdiv(estimate.part42_tokens_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part59_tokens_row_2, 255.0), estimate.part20_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part43_tokens_row_2 + estimate.part43_tokens_row_2 +"
+                        " estimate.part46_tokens_row_2 + estimate.part47_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part74_tokens_row_2",
                     "float(estimate.part42_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
+                ("launch.elements_tokens_2", "max(tile.t_2 * tile.n_2, tile.b_2 * tile.d_2 * tile.n_2)"),
+                (
+                    "estimate.part0_tokens_2",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_2", "min(S * N, N * S)"),
+                (
+                    "estimate.part3_tokens_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_2",
+                    (
+                        "float(estimate.part2_tokens_2 * 4) *"
+                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part2_tokens_2 * 4), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_2", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part6_tokens_2",
+                    (
+                        "estimate.part5_tokens_2 if gcd(16, S, stride2.readout) < estimate.part5_tokens_2"
+                        " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                        " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                        " and stride2.readout_2 >= 0 and stride2.readout_2 % estimate.part5_tokens_2 =="
+                        " stride2.readout % estimate.part5_tokens_2"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part5_tokens_2 == stride2.readout %"
+                        " estimate.part5_tokens_2) and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part5_tokens_2 == stride2.readout %"
+                        " estimate.part5_tokens_2) else 1"
+                    ),
+                ),
+                ("estimate.part7_tokens_2", "tiles(N, tile.t_2) * tiles(S + (estimate.part6_tokens_2 - 1), tile.n_2)"),
+                ("estimate.part8_tokens_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part9_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
+                ("estimate.part10_tokens_2", "1.0 * estimate.part8_tokens_2 * estimate.part9_tokens_2 * 4.0"),
+                (
+                    "estimate.part11_tokens_2",
+                    "1.0 * estimate.part8_tokens_2 * estimate.part9_tokens_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part12_tokens_2",
+                    (
+                        "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
+                        " if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_2",
+                    (
+                        "max(1 if estimate.part6_tokens_2 > 1 else 0 if stride1.readout == 1"
+                        " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                        " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part12_tokens_2 if estimate.part12_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout, N) < 16"
+                        " else gcd(16, stride1.readout, N), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_2",
+                    "max(min(estimate.part14_tokens_2, tile.t_2 * tile.n_2 // (config.warps_2 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part16_tokens_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_tokens_2,"
+                        " tile.n_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part15_tokens_2)))"
+                        " * estimate.part16_tokens_2"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if gcd(16, stride1.readout_2, N) < 16"
+                        " else gcd(16, stride1.readout_2, N), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2),"
+                        " min(estimate.part6_tokens_2, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part14_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_2) +"
+                        " (1.0 if estimate.part18_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part17_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part17_tokens_2))) + 1.0"
+                    ),
+                ),
+                ("estimate.part20_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part21_tokens_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part10_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_tokens_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_tokens_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part11_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part9_tokens_2 if stride2.dk == 1 else 1.0), estimate.part8_tokens_2"
+                        " * (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part11_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part9_tokens_2 if stride2.dq == 1 else 1.0), estimate.part8_tokens_2"
+                        " * (estimate.part9_tokens_2 if estimate.part8_tokens_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19_tokens_2 -"
+                        " min(min(estimate.part19_tokens_2, 255.0), estimate.part20_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_2",
+                    "float(cdiv(estimate.part7_tokens_2, gpu.sms)) * estimate.part21_tokens_2 / rate.clock",
+                ),
+                (
+                    "estimate.part23_tokens_2",
+                    "fitted.nest_peeled * float(estimate.part17_tokens_2) if estimate.part6_tokens_2 > 1 else 0.0",
+                ),
+                ("estimate.part24_tokens_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part25_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_tokens_2)",
+                ),
+                ("estimate.part26_tokens_2", "gcd(16, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part27_tokens_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
+                ("estimate.part28_tokens_2", "min(estimate.part6_tokens_2, 16 // bytes_of(T))"),
+                (
+                    "estimate.part29_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part26_tokens_2 < 16"
+                        " else estimate.part26_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part27_tokens_2 < 16"
+                        " else estimate.part27_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2),"
+                        " estimate.part28_tokens_2)"
+                    ),
+                ),
+                ("estimate.part30_tokens_2", "gcd(16, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part31_tokens_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part32_tokens_2",
+                    (
+                        "max(min(min(estimate.part13_tokens_2 if estimate.part30_tokens_2 < 16"
+                        " else estimate.part30_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part13_tokens_2 if estimate.part31_tokens_2 < 16"
+                        " else estimate.part31_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2),"
+                        " estimate.part28_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part33_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_2 + 1 + estimate.part17_tokens_2 * 4) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part14_tokens_2)) +"
+                        " estimate.part23_tokens_2) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part18_tokens_2)) +"
+                        " estimate.part23_tokens_2 + (0.0"
+                        " if min(estimate.part18_tokens_2, estimate.part24_tokens_2) == estimate.part15_tokens_2"
+                        " else estimate.part25_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part29_tokens_2)) +"
+                        " estimate.part23_tokens_2 + (0.0"
+                        " if min(estimate.part29_tokens_2, estimate.part24_tokens_2) == estimate.part15_tokens_2"
+                        " else estimate.part25_tokens_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_2, estimate.part32_tokens_2)) +"
+                        " estimate.part23_tokens_2 + (0.0"
+                        " if min(estimate.part32_tokens_2, estimate.part24_tokens_2) == estimate.part15_tokens_2"
+                        " else estimate.part25_tokens_2)) / 1.0 if want_dq else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_2",
+                    (
+                        "float(cdiv(estimate.part7_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part33_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_2",
+                    (
+                        "max(float(cdiv(estimate.part7_tokens_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part19_tokens_2, 255.0), estimate.part20_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part10_tokens_2 + estimate.part10_tokens_2), 1.0)), 32.0), 1.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part36_tokens_2", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part37_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part38_tokens_2", "float(estimate.part7_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part39_tokens_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part40_tokens_2", "float(min(D * S * B, B * D * S) * 4)"),
+                ("estimate.part41_tokens_2", "float(D * S * 4)"),
+                ("estimate.part42_tokens_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
+                ("estimate.part43_tokens_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                (
+                    "estimate.part44_tokens_2",
+                    (
+                        "1.0 * estimate.part43_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part43_tokens_2 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part45_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part46_tokens_2",
+                    "1.0 * estimate.part8_tokens_2 * estimate.part45_tokens_2 * estimate.part43_tokens_2 * 4.0",
+                ),
+                ("estimate.part47_tokens_2", "1.0 * estimate.part8_tokens_2 * estimate.part45_tokens_2 * 4.0"),
+                (
+                    "estimate.part48_tokens_2",
+                    (
+                        "gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate, stride2.dlog_rate"
+                        " if want_dlog_rate else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_2",
+                    (
+                        "max(0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                        " else estimate.part48_tokens_2 if estimate.part48_tokens_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_2",
+                    (
+                        "max(min(min(estimate.part49_tokens_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part49_tokens_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_2",
+                    (
+                        "max(min(min(estimate.part49_tokens_2"
+                        " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
+                        " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
+                        " if stride3.total_last == 1 else 1, tile.b_2),"
+                        " min(min(estimate.part49_tokens_2"
+                        " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
+                        " if stride2.total_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part49_tokens_2"
+                        " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
+                        " if stride1.total_last == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_2",
+                    (
+                        "max(min(estimate.part51_tokens_2, tile.b_2 * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_2",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part52_tokens_2)))"
+                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part52_tokens_2, tile.n_2)))"
+                    ),
+                ),
+                ("estimate.part54_tokens_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part55_tokens_2",
+                    "min(min(estimate.part54_tokens_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part56_tokens_2",
+                    (
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part52_tokens_2, tile.d_2 *"
+                        " tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_2",
+                    "min(min(estimate.part54_tokens_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part58_tokens_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part50_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part53_tokens_2)) +"
+                        " (0.0 + (1.0 if estimate.part55_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part56_tokens_2)) +"
+                        " (1.0 if estimate.part57_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part56_tokens_2)) +"
+                        " (1.0 if estimate.part51_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2 * cdiv(tile.b_2, estimate.part56_tokens_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part56_tokens_2) + estimate.part53_tokens_2 *"
+                        " cdiv(tile.b_2, estimate.part56_tokens_2)) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.b_2, estimate.part56_tokens_2), estimate.part53_tokens_2 *"
+                        " cdiv(tile.b_2, estimate.part56_tokens_2))))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_2",
+                    (
+                        "(0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (0.0 + estimate.part44_tokens_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part44_tokens_2 * fitted.nest_l1_hit / 1.0 + estimate.part46_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part43_tokens_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part45_tokens_2 *"
+                        " (estimate.part43_tokens_2 if estimate.part45_tokens_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part45_tokens_2 if estimate.part8_tokens_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + estimate.part47_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part45_tokens_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part8_tokens_2 *"
+                        " (estimate.part45_tokens_2 if estimate.part8_tokens_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part47_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part45_tokens_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part8_tokens_2 * (estimate.part45_tokens_2"
+                        " if estimate.part8_tokens_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part58_tokens_2 -"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part20_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(B, tile.b_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_2",
+                    "float(cdiv(estimate.part42_tokens_2, gpu.sms)) * estimate.part59_tokens_2 / rate.clock",
+                ),
+                (
+                    "estimate.part61_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part56_tokens_2))",
+                ),
+                ("estimate.part62_tokens_2", "config.stages_2 if estimate.part52_tokens_2 > 1 else 1"),
+                ("estimate.part63_tokens_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part64_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_tokens_2)",
+                ),
+                ("estimate.part65_tokens_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part66_tokens_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part67_tokens_2",
+                    (
+                        "max(min(min(estimate.part49_tokens_2 if estimate.part65_tokens_2 < 16"
+                        " else estimate.part65_tokens_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part49_tokens_2 if estimate.part66_tokens_2 < 16"
+                        " else estimate.part66_tokens_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part52_tokens_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part69_tokens_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part68_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part56_tokens_2 > estimate.part68_tokens_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part56_tokens_2) * 7 +"
+                        " estimate.part53_tokens_2 * cdiv(tile.b_2, estimate.part56_tokens_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part56_tokens_2),"
+                        " estimate.part55_tokens_2)) + (0.0"
+                        " if min(estimate.part55_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part61_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part56_tokens_2),"
+                        " estimate.part57_tokens_2)) + (0.0"
+                        " if min(estimate.part57_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part61_tokens_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part53_tokens_2 * cdiv(tile.b_2, estimate.part56_tokens_2),"
+                        " estimate.part51_tokens_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part62_tokens_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(1 + estimate.part53_tokens_2 * ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53_tokens_2, estimate.part50_tokens_2))"
+                        " + (0.0 if min(estimate.part50_tokens_2, estimate.part63_tokens_2) =="
+                        " estimate.part52_tokens_2 else estimate.part64_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part53_tokens_2, estimate.part67_tokens_2)) +"
+                        " (0.0 if min(estimate.part67_tokens_2, estimate.part63_tokens_2) == estimate.part52_tokens_2"
+                        " else estimate.part64_tokens_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part69_tokens_2 * 1.0 + float(estimate.part53_tokens_2) *"
+                        " estimate.part69_tokens_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_2",
+                    (
+                        "float(cdiv(estimate.part42_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part70_tokens_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_2",
+                    (
+                        "max(float(cdiv(estimate.part42_tokens_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part20_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part62_tokens_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part43_tokens_2 * 4.0 + 1.0 * estimate.part43_tokens_2 * 4.0 +"
+                        " estimate.part46_tokens_2), 0.0 * (0.0 + estimate.part47_tokens_2)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part73_tokens_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part62_tokens_2 - 1)))) +"
+                        " estimate.part36_tokens_2"
+                    ),
+                ),
+                ("estimate.part74_tokens_2", "float(estimate.part42_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 ("stride1.partial_sum_split_2", "1 if split.b_2 > 1 else 0"),
                 ("stride3.partial_sum_2_split_2", "D * S if split.b_2 > 1 else 0"),
                 ("stride2.partial_sum_2_split_2", "S if D > 1 else 0"),
                 ("stride1.partial_sum_2_split_2", "1 if S > 1 else 0"),
-                (
-                    "launch.elements_split_2",
-                    "max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2, tile.t_2 * tile.n_2)",
-                ),
+                ("launch.elements_split_2", "max(tile.b_2 * tile.d_2 * tile.n_2, tile.t_2 * tile.n_2)"),
                 (
                     "estimate.part0_split_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
@@ -2363,115 +2969,134 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3_split_2", "float(split.b_2 * D * S * 4)"),
                 ("estimate.part4_split_2", "max(float(split.b_2 * 4), 1.0)"),
                 ("estimate.part5_split_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
-                ("estimate.part6_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
-                ("estimate.part7_split_2", "estimate.part6_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)"),
-                ("estimate.part8_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part9_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part10_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part6_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part7_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
-                    "estimate.part11_split_2",
-                    "1.0 * estimate.part8_split_2 * estimate.part9_split_2 * estimate.part10_split_2 * 4.0",
+                    "estimate.part8_split_2",
+                    (
+                        "1.0 * estimate.part7_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_split_2 if stride1.cu == 1 else 1.0)"
+                        " * 4.0))"
+                    ),
                 ),
-                ("estimate.part12_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
+                ("estimate.part9_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                ("estimate.part10_split_2", "estimate.part9_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)"),
+                ("estimate.part11_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part12_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 (
                     "estimate.part13_split_2",
+                    "1.0 * estimate.part11_split_2 * estimate.part12_split_2 * estimate.part7_split_2 * 4.0",
+                ),
+                ("estimate.part14_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
+                ("estimate.part15_split_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part16_split_2",
+                    "min(min(estimate.part15_split_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part17_split_2",
                     (
                         "gcd(16, S, stride3.total_last, stride2.total_last, stride3.partial_sum_2_split_2,"
                         " stride2.partial_sum_2_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part14_split_2",
+                    "estimate.part18_split_2",
                     (
                         "max(0 if stride1.total_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
-                        " and S % 2 == 1 else estimate.part13_split_2 if estimate.part13_split_2 < 16 else 1, 1)"
+                        " and S % 2 == 1 else estimate.part17_split_2 if estimate.part17_split_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part15_split_2",
+                    "estimate.part19_split_2",
                     (
-                        "max(min(min(estimate.part14_split_2"
+                        "max(min(min(estimate.part18_split_2"
                         " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
                         " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
                         " if stride3.total_last == 1 else 1, tile.b_2),"
-                        " min(min(estimate.part14_split_2"
+                        " min(min(estimate.part18_split_2"
                         " if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
                         " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
                         " if stride2.total_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part14_split_2"
+                        " min(min(estimate.part18_split_2"
                         " if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
                         " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
                         " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part16_split_2",
+                    "estimate.part20_split_2",
                     (
-                        "max(min(estimate.part15_split_2, max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) //"
+                        "max(min(estimate.part19_split_2, tile.b_2 * tile.d_2 * tile.n_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part17_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part16_split_2))",
-                ),
-                (
-                    "estimate.part18_split_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part16_split_2, tile.b_2))",
-                ),
-                (
-                    "estimate.part19_split_2",
-                    "cdiv(tile.b_2, estimate.part17_split_2) * cdiv(tile.t_2, estimate.part18_split_2)",
-                ),
-                (
-                    "estimate.part20_split_2",
+                    "estimate.part21_split_2",
                     (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part16_split_2)))"
-                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part16_split_2, tile.n_2)))"
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_split_2, tile.d_2 *"
+                        " tile.n_2))"
                     ),
                 ),
-                ("estimate.part21_split_2", "float(estimate.part20_split_2 * cdiv(tile.b_2, estimate.part17_split_2))"),
                 (
                     "estimate.part22_split_2",
+                    "min(min(estimate.part15_split_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part23_split_2",
                     (
-                        "estimate.part12_split_2 + max(max(max(float(estimate.part19_split_2) + fitted.nest_registers"
-                        " * 1.0, 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " (1.0 if estimate.part15_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21_split_2 + estimate.part21_split_2 + fitted.nest_registers *"
-                        " estimate.part21_split_2), 0.0 + fitted.nest_registers * float(estimate.part20_split_2))"
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part20_split_2)))"
+                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part20_split_2, tile.n_2)))"
                     ),
                 ),
-                ("estimate.part23_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                ("estimate.part24_split_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                ("estimate.part25_split_2", "cdiv(cdiv(B, tile.b_2), split.b_2) * estimate.part24_split_2"),
+                ("estimate.part24_split_2", "float(estimate.part23_split_2 * cdiv(tile.b_2, estimate.part21_split_2))"),
                 (
-                    "estimate.part26_split_2",
+                    "estimate.part25_split_2",
                     (
-                        "(0.0 + float(estimate.part7_split_2) *"
-                        " (0.0 + estimate.part11_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_split_2"
-                        " if stride3.total_last == 1 else 1.0), estimate.part9_split_2 *"
-                        " (estimate.part10_split_2 if estimate.part9_split_2 >= float(stride3.total_last) else 1.0)"
-                        " if stride2.total_last == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part9_split_2 if estimate.part8_split_2 >= float(stride2.total_last) else 1.0)"
-                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part6_split_2) *"
-                        " (0.0 + 1.0 * estimate.part8_split_2 * estimate.part9_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9_split_2"
-                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part9_split_2 if estimate.part8_split_2 >= float(stride2.partial_sum_2_split_2)"
+                        "estimate.part14_split_2 + max(max(max(0.0 +"
+                        " (1.0 if estimate.part16_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)) +"
+                        " (1.0 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part21_split_2)), 0.0 +"
+                        " (1.0 if estimate.part19_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part24_split_2 + estimate.part24_split_2 + fitted.nest_registers *"
+                        " estimate.part24_split_2), 0.0 + fitted.nest_registers * float(estimate.part23_split_2)), 0.0"
+                        " + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                ("estimate.part26_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part27_split_2",
+                    (
+                        "(0.0 + estimate.part6_split_2 * (0.0 + estimate.part8_split_2 * 1.0 / 1.0 +"
+                        " estimate.part8_split_2 * fitted.nest_l1_hit / 1.0) + float(estimate.part10_split_2) *"
+                        " (0.0 + estimate.part13_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_split_2"
+                        " if stride3.total_last == 1 else 1.0), estimate.part12_split_2 *"
+                        " (estimate.part7_split_2 if estimate.part12_split_2 >= float(stride3.total_last) else 1.0)"
+                        " if stride2.total_last == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part11_split_2 >= float(stride2.total_last) else 1.0)"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part9_split_2) *"
+                        " (0.0 + 1.0 * estimate.part11_split_2 * estimate.part12_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part12_split_2"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part12_split_2 if estimate.part11_split_2 >= float(stride2.partial_sum_2_split_2)"
                         " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
                         " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22_split_2 - min(min(estimate.part22_split_2, 255.0),"
-                        " estimate.part23_split_2)) * float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part25_split_2, cdiv(cdiv(B, tile.b_2), split.b_2),"
-                        " estimate.part7_split_2, estimate.part6_split_2, cdiv(D, tile.d_2), 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part25_split_2 - min(min(estimate.part25_split_2, 255.0),"
+                        " estimate.part26_split_2)) * float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part10_split_2,"
+                        " estimate.part9_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part27_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
-                ("estimate.part28_split_2", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
-                ("estimate.part29_split_2", "config.stages_2 if estimate.part16_split_2 > 1 else 1"),
+                (
+                    "estimate.part28_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part21_split_2))",
+                ),
+                ("estimate.part29_split_2", "config.stages_2 if estimate.part20_split_2 > 1 else 1"),
                 (
                     "estimate.part30_split_2",
                     "gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D) < 16",
@@ -2483,294 +3108,307 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part32_split_2",
                     (
-                        "max(min(min(estimate.part14_split_2 if estimate.part30_split_2"
+                        "max(min(min(estimate.part18_split_2 if estimate.part30_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
                         " if stride2.partial_sum_2_split_2 == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part14_split_2 if estimate.part31_split_2"
+                        " min(min(estimate.part18_split_2 if estimate.part31_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S), 16, 4)"
                         " if stride1.partial_sum_2_split_2 == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part33_split_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part16_split_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part16_split_2, tile.b_2))"
-                    ),
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part20_split_2, tile.d_2 * tile.n_2))",
                 ),
                 (
                     "estimate.part34_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part25_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part19_split_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part27_split_2 * estimate.part28_split_2 +"
-                        " float(estimate.part7_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part20_split_2 * cdiv(tile.b_2, estimate.part17_split_2)"
-                        " * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part20_split_2 * cdiv(tile.b_2, estimate.part17_split_2),"
-                        " estimate.part15_split_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part29_split_2 > 1"
-                        " else 0.0))) + float(estimate.part6_split_2) *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20_split_2, estimate.part32_split_2)) +"
-                        " (0.0 if min(estimate.part32_split_2,"
-                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part16_split_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_split_2))) /"
-                        " 1.0) + (0.0 + float(estimate.part20_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part16_split_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part17_split_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part16_split_2)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) * estimate.part28_split_2 + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part33_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part17_split_2 * estimate.part18_split_2 >"
-                        " estimate.part33_split_2 else 0.0)) * 1.0) + 0.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part33_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part21_split_2 > estimate.part33_split_2 else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part35_split_2",
                     (
-                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part34_split_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + estimate.part6_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part21_split_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part21_split_2),"
+                        " estimate.part16_split_2)) + (0.0"
+                        " if min(estimate.part16_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part28_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part21_split_2),"
+                        " estimate.part22_split_2)) + (0.0"
+                        " if min(estimate.part22_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part28_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29_split_2 > 1"
+                        " else 0.0))) + float(estimate.part10_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part23_split_2 * cdiv(tile.b_2, estimate.part21_split_2)"
+                        " * 3) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part23_split_2 * cdiv(tile.b_2, estimate.part21_split_2),"
+                        " estimate.part19_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part29_split_2 > 1"
+                        " else 0.0))) + float(estimate.part9_split_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part32_split_2)) +"
+                        " (0.0 if min(estimate.part32_split_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part20_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part23_split_2) * estimate.part34_split_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part34_split_2 * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part36_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
+                (
+                    "estimate.part36_split_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part35_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
                 (
                     "estimate.part37_split_2",
                     (
                         "max(estimate.part5_split_2 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part22_split_2, 255.0), estimate.part23_split_2), rate.threads) /"
+                        " min(min(estimate.part25_split_2, 255.0), estimate.part26_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, float(estimate.part29_split_2 - 1) * (0.0 + estimate.part11_split_2)), 1.0)),"
-                        " 32.0), 1.0), max(1.0, estimate.part36_split_2))"
+                        " max(max(max(float(estimate.part29_split_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part7_split_2 * 4.0 + 1.0 * estimate.part7_split_2 * 4.0),"
+                        " float(estimate.part29_split_2 - 1) * (0.0 + estimate.part13_split_2)), 0.0), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part38_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part39_split_2",
+                    "estimate.part38_split_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29_split_2 - 1)))",
+                ),
+                ("estimate.part39_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part40_split_2",
                     (
-                        "0.0 + float(estimate.part25_split_2) * (0.0 / estimate.part38_split_2) +"
-                        " estimate.part27_split_2 * (0.0 / estimate.part38_split_2) + float(estimate.part7_split_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29_split_2 - 1)))) +"
-                        " float(estimate.part6_split_2) * (0.0 / estimate.part38_split_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part38_split_2) + 1.0 * (0.0 / estimate.part38_split_2)"
+                        "0.0 + estimate.part6_split_2 * estimate.part38_split_2 + float(estimate.part10_split_2) *"
+                        " estimate.part38_split_2 + float(estimate.part9_split_2) * (0.0 / estimate.part39_split_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part39_split_2) + 1.0 *"
+                        " (0.0 / estimate.part39_split_2)"
                     ),
                 ),
-                ("estimate.part40_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part41_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part42_split_2", "min(S * N, N * S)"),
+                ("estimate.part41_split_2", "0.0 + log2(float(estimate.part21_split_2)) * 1.0"),
+                ("estimate.part42_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part43_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_split_2", "min(S * N, N * S)"),
                 (
-                    "estimate.part43_split_2",
+                    "estimate.part45_split_2",
                     (
-                        "float(estimate.part42_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part42_split_2 * 4), 1.0), 0.0)"
+                        "float(estimate.part44_split_2 * 4) *"
+                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part44_split_2 * 4), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part44_split_2", "tiles(S, tile.n_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
-                ("estimate.part45_split_2", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part46_split_2",
-                    "float(estimate.part45_split_2) / float(cdiv(estimate.part45_split_2, tile.t_2))",
-                ),
-                ("estimate.part47_split_2", "1.0 * estimate.part8_split_2 * estimate.part46_split_2 * 4.0"),
-                (
-                    "estimate.part48_split_2",
-                    "1.0 * estimate.part8_split_2 * estimate.part46_split_2 * float(bytes_of(T))",
-                ),
+                ("estimate.part46_split_2", "tiles(S, tile.n_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part47_split_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part48_split_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
                     "estimate.part49_split_2",
+                    "float(estimate.part48_split_2) / float(cdiv(estimate.part48_split_2, tile.t_2))",
+                ),
+                ("estimate.part50_split_2", "1.0 * estimate.part11_split_2 * estimate.part49_split_2 * 4.0"),
+                (
+                    "estimate.part51_split_2",
+                    "1.0 * estimate.part11_split_2 * estimate.part49_split_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part52_split_2",
                     (
                         "gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk else 0, stride2.dq"
                         " if want_dq else 0)"
                     ),
                 ),
                 (
-                    "estimate.part50_split_2",
+                    "estimate.part53_split_2",
                     (
                         "max(0 if stride1.readout == 1 and stride1.readout_2 == 1"
                         " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and S > 0"
-                        " and S % 2 == 1 else estimate.part49_split_2 if estimate.part49_split_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part51_split_2",
-                    (
-                        "max(min(min(estimate.part50_split_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part50_split_2 if gcd(16, stride2.readout, S) < 16"
-                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
-                    ),
-                ),
-                (
-                    "estimate.part52_split_2",
-                    "max(min(estimate.part51_split_2, tile.t_2 * tile.n_2 // (config.warps_2 * gpu.warp_size)), 1)",
-                ),
-                (
-                    "estimate.part53_split_2",
-                    (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part52_split_2)))"
-                        " * cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part52_split_2, tile.n_2)))"
+                        " and S % 2 == 1 else estimate.part52_split_2 if estimate.part52_split_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part54_split_2",
                     (
-                        "max(min(min(estimate.part50_split_2 if gcd(16, stride1.readout_2) < 16"
-                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part50_split_2 if gcd(16, stride2.readout_2, S) < 16"
-                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
+                        "max(min(min(estimate.part53_split_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part55_split_2",
-                    (
-                        "estimate.part12_split_2 + (0.0 +"
-                        " (1.0 if estimate.part51_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_split_2) +"
-                        " (1.0 if estimate.part54_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53_split_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part53_split_2))"
-                    ),
+                    "max(min(estimate.part54_split_2, tile.t_2 * tile.n_2 // (config.warps_2 * gpu.warp_size)), 1)",
                 ),
                 (
                     "estimate.part56_split_2",
                     (
-                        "(0.0 + float(cdiv(estimate.part24_split_2, split.t_2)) *"
-                        " (0.0 + estimate.part47_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46_split_2"
-                        " if stride2.readout == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part46_split_2 if estimate.part8_split_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46_split_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part46_split_2 if estimate.part8_split_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part48_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part46_split_2 if stride2.dk == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part46_split_2 if estimate.part8_split_2 >= float(stride2.dk) else 1.0)"
-                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part48_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part46_split_2 if stride2.dq == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part46_split_2 if estimate.part8_split_2 >= float(stride2.dq) else 1.0)"
-                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part55_split_2 -"
-                        " min(min(estimate.part55_split_2, 255.0), estimate.part23_split_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(cdiv(estimate.part24_split_2, split.t_2), 1)))) / fitted.nest_sm_bytes"
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part55_split_2)))"
+                        " * cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part55_split_2, tile.n_2)))"
                     ),
                 ),
                 (
                     "estimate.part57_split_2",
-                    "float(cdiv(estimate.part44_split_2, gpu.sms)) * estimate.part56_split_2 / rate.clock",
-                ),
-                ("estimate.part58_split_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
-                    "estimate.part59_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_split_2)",
-                ),
-                ("estimate.part60_split_2", "gcd(16, stride1.dk if want_dk else 0)"),
-                ("estimate.part61_split_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
-                (
-                    "estimate.part62_split_2",
                     (
-                        "max(min(min(estimate.part50_split_2 if estimate.part60_split_2 < 16"
-                        " else estimate.part60_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part50_split_2 if estimate.part61_split_2 < 16"
-                        " else estimate.part61_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
+                        "max(min(min(estimate.part53_split_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
                     ),
                 ),
-                ("estimate.part63_split_2", "gcd(16, stride1.dq if want_dq else 0)"),
-                ("estimate.part64_split_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                (
+                    "estimate.part58_split_2",
+                    (
+                        "estimate.part14_split_2 + (0.0 +"
+                        " (1.0 if estimate.part54_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_split_2) +"
+                        " (1.0 if estimate.part57_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part56_split_2))"
+                    ),
+                ),
+                (
+                    "estimate.part59_split_2",
+                    (
+                        "(0.0 + float(estimate.part47_split_2) *"
+                        " (0.0 + estimate.part50_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_split_2"
+                        " if stride2.readout == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part49_split_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part51_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part49_split_2 if stride2.dk == 1 else 1.0), estimate.part11_split_2"
+                        " * (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part51_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part49_split_2 if stride2.dq == 1 else 1.0), estimate.part11_split_2"
+                        " * (estimate.part49_split_2 if estimate.part11_split_2 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part58_split_2 -"
+                        " min(min(estimate.part58_split_2, 255.0), estimate.part26_split_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part47_split_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part60_split_2",
+                    "float(cdiv(estimate.part46_split_2, gpu.sms)) * estimate.part59_split_2 / rate.clock",
+                ),
+                ("estimate.part61_split_2", "cdiv(tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part62_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_split_2)",
+                ),
+                ("estimate.part63_split_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part64_split_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
                 (
                     "estimate.part65_split_2",
                     (
-                        "max(min(min(estimate.part50_split_2 if estimate.part63_split_2 < 16"
-                        " else estimate.part63_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part50_split_2 if estimate.part64_split_2 < 16"
-                        " else estimate.part64_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                        "max(min(min(estimate.part53_split_2 if estimate.part63_split_2 < 16"
+                        " else estimate.part63_split_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if estimate.part64_split_2 < 16"
+                        " else estimate.part64_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
                     ),
                 ),
-                ("estimate.part66_split_2", "config.stages_2 if estimate.part52_split_2 > 1 else 1"),
+                ("estimate.part66_split_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part67_split_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
                 (
-                    "estimate.part67_split_2",
+                    "estimate.part68_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part24_split_2, split.t_2)) *"
-                        " (fitted.nest_issue * float(estimate.part53_split_2 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_split_2, estimate.part51_split_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part53_split_2, estimate.part54_split_2)) +"
-                        " (0.0 if min(estimate.part54_split_2, estimate.part58_split_2) == estimate.part52_split_2"
-                        " else estimate.part59_split_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part53_split_2, estimate.part62_split_2)) +"
-                        " (0.0 if min(estimate.part62_split_2, estimate.part58_split_2) == estimate.part52_split_2"
-                        " else estimate.part59_split_2)) / 1.0 if want_dk else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part53_split_2, estimate.part65_split_2)) +"
-                        " (0.0 if min(estimate.part65_split_2, estimate.part58_split_2) == estimate.part52_split_2"
-                        " else estimate.part59_split_2)) / 1.0 if want_dq else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part66_split_2 > 1"
+                        "max(min(min(estimate.part53_split_2 if estimate.part66_split_2 < 16"
+                        " else estimate.part66_split_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part53_split_2 if estimate.part67_split_2 < 16"
+                        " else estimate.part67_split_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                ("estimate.part69_split_2", "config.stages_2 if estimate.part55_split_2 > 1 else 1"),
+                (
+                    "estimate.part70_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part47_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part56_split_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part54_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part57_split_2)) +"
+                        " (0.0 if min(estimate.part57_split_2, estimate.part61_split_2) == estimate.part55_split_2"
+                        " else estimate.part62_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part65_split_2)) +"
+                        " (0.0 if min(estimate.part65_split_2, estimate.part61_split_2) == estimate.part55_split_2"
+                        " else estimate.part62_split_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56_split_2, estimate.part68_split_2)) +"
+                        " (0.0 if min(estimate.part68_split_2, estimate.part61_split_2) == estimate.part55_split_2"
+                        " else estimate.part62_split_2)) / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part69_split_2 > 1"
                         " else 0.0))) + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part68_split_2",
+                    "estimate.part71_split_2",
                     (
-                        "float(cdiv(estimate.part44_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part67_split_2 / rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part46_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part70_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part69_split_2",
+                    "estimate.part72_split_2",
                     (
-                        "max(float(cdiv(estimate.part44_split_2, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part46_split_2, gpu.sms)) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part55_split_2, 255.0), estimate.part23_split_2), rate.threads) /"
+                        " min(min(estimate.part58_split_2, 255.0), estimate.part26_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part66_split_2 - 1) *"
-                        " (0.0 + estimate.part47_split_2 + estimate.part47_split_2), 0.0), 1.0)), 32.0), 1.0),"
-                        " estimate.part36_split_2)"
+                        " max(max(float(estimate.part69_split_2 - 1) *"
+                        " (0.0 + estimate.part50_split_2 + estimate.part50_split_2), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(B, 1))) / 2.0)"
                     ),
                 ),
                 (
-                    "estimate.part70_split_2",
+                    "estimate.part73_split_2",
                     (
-                        "0.0 + float(cdiv(estimate.part24_split_2, split.t_2)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_split_2 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part38_split_2)"
+                        "0.0 + float(estimate.part47_split_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part69_split_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part39_split_2)"
                     ),
                 ),
-                ("estimate.part71_split_2", "float(estimate.part44_split_2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part72_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
-                ("estimate.part73_split_2", "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part72_split_2))"),
+                ("estimate.part74_split_2", "float(estimate.part46_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
+                ("estimate.part76_split_2", "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part75_split_2))"),
                 (
-                    "estimate.part74_split_2",
-                    "next_power_of_2(split.b_2) * estimate.part73_split_2 * estimate.part72_split_2",
+                    "estimate.part77_split_2",
+                    "next_power_of_2(split.b_2) * estimate.part76_split_2 * estimate.part75_split_2",
                 ),
-                ("estimate.part75_split_2", "float(fit(8, estimate.part74_split_2 // 512))"),
-                ("estimate.part76_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
-                ("estimate.part77_split_2", "float(D * S * 4)"),
-                ("estimate.part78_split_2", "tiles(D, estimate.part73_split_2) * tiles(S, estimate.part72_split_2)"),
-                ("estimate.part79_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
-                ("estimate.part80_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part72_split_2))"),
-                ("estimate.part81_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part73_split_2))"),
+                ("estimate.part78_split_2", "float(fit(8, estimate.part77_split_2 // 512))"),
+                ("estimate.part79_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part80_split_2", "float(D * S * 4)"),
+                ("estimate.part81_split_2", "tiles(D, estimate.part76_split_2) * tiles(S, estimate.part75_split_2)"),
+                ("estimate.part82_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                ("estimate.part83_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part75_split_2))"),
+                ("estimate.part84_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part76_split_2))"),
                 (
-                    "estimate.part82_split_2",
-                    "1.0 * estimate.part80_split_2 * estimate.part81_split_2 * float(max(split.b_2, 1)) * 4.0",
+                    "estimate.part85_split_2",
+                    "1.0 * estimate.part83_split_2 * estimate.part84_split_2 * float(max(split.b_2, 1)) * 4.0",
                 ),
-                ("estimate.part83_split_2", "1.0 * estimate.part80_split_2 * estimate.part81_split_2 * 4.0"),
+                ("estimate.part86_split_2", "1.0 * estimate.part83_split_2 * estimate.part84_split_2 * 4.0"),
                 (
-                    "estimate.part84_split_2",
+                    "estimate.part87_split_2",
                     (
                         "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
                         " if stride1.partial_sum_split_2 == 1 else 1, next_power_of_2(split.b_2))"
                     ),
                 ),
-                ("estimate.part85_split_2", "fit(8, estimate.part74_split_2 // 512) * gpu.warp_size"),
+                ("estimate.part88_split_2", "fit(8, estimate.part77_split_2 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part86_split_2",
+                    "estimate.part89_split_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum_2_split_2, stride1.partial_sum_2_split_2,"
                         " split.b_2) < 16 else gcd(16, stride2.partial_sum_2_split_2, stride1.partial_sum_2_split_2,"
@@ -2778,173 +3416,172 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(split.b_2)),"
                         " min(min(1 if estimate.part30_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
-                        " if stride2.partial_sum_2_split_2 == 1 else 1, estimate.part73_split_2),"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1, estimate.part76_split_2),"
                         " min(min(1 if estimate.part31_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S), 16, 4)"
-                        " if stride1.partial_sum_2_split_2 == 1 else 1, estimate.part72_split_2))"
-                    ),
-                ),
-                (
-                    "estimate.part87_split_2",
-                    "max(min(estimate.part86_split_2, estimate.part74_split_2 // estimate.part85_split_2), 1)",
-                ),
-                (
-                    "estimate.part88_split_2",
-                    (
-                        "min(next_power_of_2(split.b_2), cdiv(estimate.part85_split_2 * estimate.part87_split_2,"
-                        " estimate.part73_split_2 * estimate.part72_split_2))"
-                    ),
-                ),
-                (
-                    "estimate.part89_split_2",
-                    (
-                        "cdiv(estimate.part72_split_2, min(estimate.part85_split_2,"
-                        " cdiv(estimate.part72_split_2, estimate.part87_split_2))) *"
-                        " cdiv(estimate.part73_split_2, min(estimate.part73_split_2,"
-                        " cdiv(estimate.part85_split_2 * estimate.part87_split_2, estimate.part72_split_2)))"
+                        " if stride1.partial_sum_2_split_2 == 1 else 1, estimate.part75_split_2))"
                     ),
                 ),
                 (
                     "estimate.part90_split_2",
-                    "estimate.part89_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part88_split_2)",
+                    "max(min(estimate.part89_split_2, estimate.part77_split_2 // estimate.part88_split_2), 1)",
                 ),
                 (
                     "estimate.part91_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
-                        " if stride2.log_rate == 1 else 1, estimate.part73_split_2),"
-                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
-                        " if stride1.log_rate == 1 else 1, estimate.part72_split_2))"
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part88_split_2 * estimate.part90_split_2,"
+                        " estimate.part76_split_2 * estimate.part75_split_2))"
                     ),
                 ),
                 (
                     "estimate.part92_split_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part84_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(next_power_of_2(split.b_2), estimate.part88_split_2)) +"
-                        " (1.0 if estimate.part86_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part90_split_2) +"
-                        " (1.0 if estimate.part91_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part89_split_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part88_split_2),"
-                        " estimate.part90_split_2, estimate.part89_split_2))) + 1.0"
+                        "cdiv(estimate.part75_split_2, min(estimate.part88_split_2,"
+                        " cdiv(estimate.part75_split_2, estimate.part90_split_2))) *"
+                        " cdiv(estimate.part76_split_2, min(estimate.part76_split_2,"
+                        " cdiv(estimate.part88_split_2 * estimate.part90_split_2, estimate.part75_split_2)))"
                     ),
                 ),
                 (
                     "estimate.part93_split_2",
-                    "min(min(estimate.part92_split_2, 255.0), rate.registers / float(estimate.part85_split_2))",
+                    "estimate.part92_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part91_split_2)",
                 ),
                 (
                     "estimate.part94_split_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part79_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
-                        " if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part82_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.b_2, 1)) if stride3.partial_sum_2_split_2 == 1 else 1.0),"
-                        " estimate.part81_split_2 * (float(max(split.b_2, 1))"
-                        " if estimate.part81_split_2 >= float(stride3.partial_sum_2_split_2) else 1.0)"
-                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part80_split_2 *"
-                        " (estimate.part81_split_2 if estimate.part80_split_2 >= float(stride2.partial_sum_2_split_2)"
-                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part83_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part81_split_2 if stride2.log_rate == 1 else 1.0),"
-                        " estimate.part80_split_2 * (estimate.part81_split_2"
-                        " if estimate.part80_split_2 >= float(stride2.log_rate) else 1.0)"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part83_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part81_split_2 if stride2.dlog_rate == 1 else 1.0),"
-                        " estimate.part80_split_2 * (estimate.part81_split_2"
-                        " if estimate.part80_split_2 >= float(stride2.dlog_rate) else 1.0)"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part92_split_2 - estimate.part93_split_2) *"
-                        " float(estimate.part85_split_2) * 1.0)) / fitted.nest_sm_bytes"
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part76_split_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part75_split_2))"
                     ),
                 ),
                 (
                     "estimate.part95_split_2",
-                    "float(cdiv(estimate.part78_split_2, gpu.sms)) * estimate.part94_split_2 / rate.clock",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part87_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2)) +"
+                        " (1.0 if estimate.part89_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part93_split_2) +"
+                        " (1.0 if estimate.part94_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part92_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2),"
+                        " estimate.part93_split_2, estimate.part92_split_2))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part96_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part89_split_2)",
+                    "min(min(estimate.part95_split_2, 255.0), rate.registers / float(estimate.part88_split_2))",
                 ),
-                ("estimate.part97_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part98_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part97_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part82_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part85_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.b_2, 1)) if stride3.partial_sum_2_split_2 == 1 else 1.0),"
+                        " estimate.part84_split_2 * (float(max(split.b_2, 1))"
+                        " if estimate.part84_split_2 >= float(stride3.partial_sum_2_split_2) else 1.0)"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part83_split_2 *"
+                        " (estimate.part84_split_2 if estimate.part83_split_2 >= float(stride2.partial_sum_2_split_2)"
+                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part86_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part84_split_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part83_split_2 * (estimate.part84_split_2"
+                        " if estimate.part83_split_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part86_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part84_split_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part83_split_2 * (estimate.part84_split_2"
+                        " if estimate.part83_split_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part95_split_2 - estimate.part96_split_2) *"
+                        " float(estimate.part88_split_2) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part98_split_2",
+                    "float(cdiv(estimate.part81_split_2, gpu.sms)) * estimate.part97_split_2 / rate.clock",
+                ),
                 (
                     "estimate.part99_split_2",
-                    (
-                        "max(min(min(1 if estimate.part97_split_2 < 16 else estimate.part97_split_2, 16, 4)"
-                        " if stride2.dlog_rate == 1 else 1, estimate.part73_split_2),"
-                        " min(min(1 if estimate.part98_split_2 < 16 else estimate.part98_split_2, 16, 4)"
-                        " if stride1.dlog_rate == 1 else 1, estimate.part72_split_2))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part92_split_2)",
                 ),
-                (
-                    "estimate.part100_split_2",
-                    (
-                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part87_split_2,"
-                        " estimate.part73_split_2 * estimate.part72_split_2))"
-                    ),
-                ),
-                (
-                    "estimate.part101_split_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part100_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part88_split_2 > estimate.part100_split_2 else 0.0)"
-                    ),
-                ),
+                ("estimate.part100_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part101_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part102_split_2",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part89_split_2 * ((11 if want_dlog_rate else 0) + 1)"
-                        " + cdiv(next_power_of_2(split.b_2), estimate.part88_split_2) * 3 + estimate.part90_split_2 *"
-                        " 3) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(next_power_of_2(split.b_2), estimate.part88_split_2),"
-                        " estimate.part84_split_2)) + (0.0"
-                        " if min(estimate.part84_split_2, cdiv(next_power_of_2(split.b_2), estimate.part85_split_2))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(next_power_of_2(split.b_2), estimate.part88_split_2)))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part90_split_2, estimate.part86_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part89_split_2, estimate.part91_split_2)) +"
-                        " (0.0 if min(estimate.part91_split_2,"
-                        " cdiv(estimate.part72_split_2 * estimate.part73_split_2, estimate.part85_split_2)) =="
-                        " estimate.part87_split_2 else estimate.part96_split_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part89_split_2, estimate.part99_split_2)) +"
-                        " (0.0 if min(estimate.part99_split_2,"
-                        " cdiv(estimate.part72_split_2 * estimate.part73_split_2, estimate.part85_split_2)) =="
-                        " estimate.part87_split_2 else estimate.part96_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part101_split_2 * 1.0 + float(estimate.part89_split_2) *"
-                        " estimate.part101_split_2 * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part100_split_2 < 16 else estimate.part100_split_2, 16, 4)"
+                        " if stride2.dlog_rate == 1 else 1, estimate.part76_split_2),"
+                        " min(min(1 if estimate.part101_split_2 < 16 else estimate.part101_split_2, 16, 4)"
+                        " if stride1.dlog_rate == 1 else 1, estimate.part75_split_2))"
                     ),
                 ),
                 (
                     "estimate.part103_split_2",
                     (
-                        "float(cdiv(estimate.part78_split_2, gpu.sms) * estimate.part85_split_2) *"
-                        " estimate.part102_split_2 / rate.lanes / rate.clock"
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part90_split_2,"
+                        " estimate.part76_split_2 * estimate.part75_split_2))"
                     ),
                 ),
                 (
                     "estimate.part104_split_2",
                     (
-                        "max(float(cdiv(estimate.part78_split_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part93_split_2, rate.threads) /"
-                        " float(estimate.part85_split_2), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part79_split_2 + estimate.part82_split_2 +"
-                        " estimate.part83_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part103_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part91_split_2 > estimate.part103_split_2 else 0.0)"
                     ),
                 ),
-                ("estimate.part105_split_2", "0.0 + 1.0 * (1.0 / estimate.part38_split_2)"),
-                ("estimate.part106_split_2", "float(estimate.part78_split_2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_staged", "21.1"),
+                (
+                    "estimate.part105_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part92_split_2 * ((11 if want_dlog_rate else 0) + 1)"
+                        " + cdiv(next_power_of_2(split.b_2), estimate.part91_split_2) * 3 + estimate.part93_split_2 *"
+                        " 3) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2),"
+                        " estimate.part87_split_2)) + (0.0"
+                        " if min(estimate.part87_split_2, cdiv(next_power_of_2(split.b_2), estimate.part88_split_2))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part91_split_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part93_split_2, estimate.part89_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part92_split_2, estimate.part94_split_2)) +"
+                        " (0.0 if min(estimate.part94_split_2,"
+                        " cdiv(estimate.part75_split_2 * estimate.part76_split_2, estimate.part88_split_2)) =="
+                        " estimate.part90_split_2 else estimate.part99_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part92_split_2, estimate.part102_split_2)) +"
+                        " (0.0 if min(estimate.part102_split_2,"
+                        " cdiv(estimate.part75_split_2 * estimate.part76_split_2, estimate.part88_split_2)) =="
+                        " estimate.part90_split_2 else estimate.part99_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part104_split_2 * 1.0 + float(estimate.part92_split_2) *"
+                        " estimate.part104_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part106_split_2",
+                    (
+                        "float(cdiv(estimate.part81_split_2, gpu.sms) * estimate.part88_split_2) *"
+                        " estimate.part105_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part107_split_2",
+                    (
+                        "max(float(cdiv(estimate.part81_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part96_split_2, rate.threads) /"
+                        " float(estimate.part88_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part82_split_2 + estimate.part85_split_2 +"
+                        " estimate.part86_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part108_split_2", "0.0 + 1.0 * (1.0 / estimate.part39_split_2)"),
+                ("estimate.part109_split_2", "float(estimate.part81_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
                     "launch.elements_row_2",
                     (
-                        "max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1), tile.t_2 * next_power_of_2(B),"
-                        " next_power_of_2(B) * next_power_of_2(D) * tile.n_2)"
+                        "max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1), next_power_of_2(B) * next_power_of_2(D) *"
+                        " tile.n_2)"
                     ),
                 ),
                 ("estimate.part0_row_2", "min(S * N, N * S)"),
@@ -2970,138 +3607,153 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part8_row_2", "max(cdiv(N, max(B, 1)), 1)"),
                 ("estimate.part9_row_2", "float(estimate.part8_row_2) / float(cdiv(estimate.part8_row_2, tile.t_2))"),
                 ("estimate.part10_row_2", "1.0 * float(max(B + 1, 1)) * estimate.part7_row_2 * estimate.part9_row_2"),
-                ("estimate.part11_row_2", "1.0 * estimate.part7_row_2 * float(max(D, 1))"),
-                ("estimate.part12_row_2", "estimate.part11_row_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part11_row_2", "1.0 * float(max(B, 1)) * 4.0"),
                 (
-                    "estimate.part13_row_2",
+                    "estimate.part12_row_2",
+                    (
+                        "estimate.part11_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part13_row_2", "1.0 * estimate.part7_row_2 * float(max(D, 1))"),
+                ("estimate.part14_row_2", "estimate.part13_row_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part15_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part16_row_2",
+                    "min(min(estimate.part15_row_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part17_row_2",
                     (
                         "gcd(16, B + 1, S, stride2.readout, stride2.readout_2, stride3.total_last, stride2.total_last,"
                         " stride2.log_rate, stride2.dk if want_dk else 0, stride2.dq if want_dq"
                         " else 0, stride2.dlog_rate if want_dlog_rate else 0)"
                     ),
                 ),
-                ("estimate.part14_row_2", "max(estimate.part13_row_2 if estimate.part13_row_2 < 16 else 1, 1)"),
+                ("estimate.part18_row_2", "max(estimate.part17_row_2 if estimate.part17_row_2 < 16 else 1, 1)"),
                 (
-                    "estimate.part15_row_2",
+                    "estimate.part19_row_2",
                     (
-                        "max(min(min(estimate.part14_row_2"
+                        "max(min(min(estimate.part18_row_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part18_row_2 if gcd(16, stride2.readout, S) < 16"
+                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_row_2",
+                    (
+                        "max(min(estimate.part19_row_2, max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1),"
+                        " next_power_of_2(B) * next_power_of_2(D) * tile.n_2) // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part21_row_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
+                        " next_power_of_2(D) * tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part22_row_2",
+                    "min(min(estimate.part15_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part23_row_2",
+                    (
+                        "max(min(min(estimate.part18_row_2"
                         " if gcd(16, stride2.total_last, stride1.total_last, B) < 16"
                         " else gcd(16, stride2.total_last, stride1.total_last, B), 16, 4)"
                         " if stride3.total_last == 1 else 1, next_power_of_2(B)),"
-                        " min(min(estimate.part14_row_2 if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
+                        " min(min(estimate.part18_row_2 if gcd(16, stride3.total_last, stride1.total_last, D) < 16"
                         " else gcd(16, stride3.total_last, stride1.total_last, D), 16, 4)"
                         " if stride2.total_last == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part14_row_2 if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
+                        " min(min(estimate.part18_row_2 if gcd(16, stride3.total_last, stride2.total_last, S) < 16"
                         " else gcd(16, stride3.total_last, stride2.total_last, S), 16, 4)"
                         " if stride1.total_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part16_row_2",
+                    "estimate.part24_row_2",
                     (
-                        "max(min(min(estimate.part14_row_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part14_row_2 if gcd(16, stride2.readout, S) < 16"
-                        " else gcd(16, stride2.readout, S), 16, 4) if stride1.readout == 1 else 1, tile.n_2))"
-                    ),
-                ),
-                (
-                    "estimate.part17_row_2",
-                    (
-                        "max(min(estimate.part16_row_2, max(tile.t_2 * tile.n_2 * next_power_of_2(B + 1), tile.t_2 *"
-                        " next_power_of_2(B), next_power_of_2(B) * next_power_of_2(D) * tile.n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part18_row_2",
-                    (
-                        "cdiv(tile.n_2, min(tile.n_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_row_2,"
+                        "cdiv(tile.n_2, min(tile.n_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
                         " next_power_of_2(B + 1))))"
                     ),
                 ),
                 (
-                    "estimate.part19_row_2",
+                    "estimate.part25_row_2",
                     (
-                        "estimate.part18_row_2 * cdiv(next_power_of_2(D),"
-                        " min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part17_row_2,"
+                        "estimate.part24_row_2 * cdiv(next_power_of_2(D),"
+                        " min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
                         " tile.n_2)))"
                     ),
                 ),
+                ("estimate.part26_row_2", "estimate.part25_row_2 * cdiv(next_power_of_2(B), estimate.part21_row_2)"),
                 (
-                    "estimate.part20_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part17_row_2))",
-                ),
-                ("estimate.part21_row_2", "estimate.part19_row_2 * cdiv(next_power_of_2(B), estimate.part20_row_2)"),
-                (
-                    "estimate.part22_row_2",
+                    "estimate.part27_row_2",
                     (
-                        "max(min(min(estimate.part14_row_2 if gcd(16, stride1.log_rate, D) < 16"
+                        "max(min(min(estimate.part18_row_2 if gcd(16, stride1.log_rate, D) < 16"
                         " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part14_row_2"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part18_row_2"
                         " if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
                         " if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part23_row_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_row_2, next_power_of_2(B)))",
-                ),
-                (
-                    "estimate.part24_row_2",
-                    "cdiv(next_power_of_2(B), estimate.part20_row_2) * cdiv(tile.t_2, estimate.part23_row_2)",
-                ),
-                (
-                    "estimate.part25_row_2",
+                    "estimate.part28_row_2",
                     (
                         "cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
                         " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)"
                     ),
                 ),
                 (
-                    "estimate.part26_row_2",
-                    (
-                        "cdiv(cdiv(max(B + 1, 1), estimate.part25_row_2) * estimate.part25_row_2,"
-                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part17_row_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part27_row_2",
-                    (
-                        "estimate.part26_row_2 * estimate.part18_row_2 *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part17_row_2,"
-                        " tile.n_2 * next_power_of_2(B + 1))))"
-                    ),
-                ),
-                (
-                    "estimate.part28_row_2",
-                    (
-                        "max(min(min(estimate.part14_row_2 if gcd(16, stride1.readout_2) < 16"
-                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part14_row_2 if gcd(16, stride2.readout_2, S) < 16"
-                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
-                    ),
-                ),
-                (
                     "estimate.part29_row_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part15_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21_row_2) + (1.0 if estimate.part22_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part19_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part21_row_2, estimate.part19_row_2))) +"
-                        " max(float(estimate.part24_row_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " (1.0 if estimate.part16_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_row_2) + (1.0 if estimate.part28_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part27_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part27_row_2))"
+                        "cdiv(cdiv(max(B + 1, 1), estimate.part28_row_2) * estimate.part28_row_2,"
+                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part20_row_2)))"
                     ),
                 ),
                 (
                     "estimate.part30_row_2",
-                    "min(min(estimate.part29_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    (
+                        "estimate.part29_row_2 * estimate.part24_row_2 *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
+                        " tile.n_2 * next_power_of_2(B + 1))))"
+                    ),
                 ),
                 (
                     "estimate.part31_row_2",
+                    (
+                        "max(min(min(estimate.part18_row_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part18_row_2 if gcd(16, stride2.readout_2, S) < 16"
+                        " else gcd(16, stride2.readout_2, S), 16, 4) if stride1.readout_2 == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part32_row_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part16_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part21_row_2)) +"
+                        " (1.0 if estimate.part22_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part21_row_2)) +"
+                        " (1.0 if estimate.part23_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26_row_2) + (1.0 if estimate.part27_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part25_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(cdiv(next_power_of_2(B), estimate.part21_row_2),"
+                        " estimate.part26_row_2, estimate.part25_row_2))) +"
+                        " (0.0 + (1.0 if estimate.part19_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_row_2) + (1.0 if estimate.part31_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part30_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part30_row_2))"
+                    ),
+                ),
+                (
+                    "estimate.part33_row_2",
+                    "min(min(estimate.part32_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part34_row_2",
                     (
                         "(0.0 + float(estimate.part6_row_2) *"
                         " (0.0 + estimate.part10_row_2 * 4.0 *"
@@ -3123,145 +3775,161 @@ DESCRIPTION = runtime.Description(
                         " else 1.0), estimate.part7_row_2 *"
                         " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 1.0 *"
-                        " (0.0 + estimate.part12_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(B, 1)) if stride3.total_last == 1 else 1.0), float(max(D, 1)) *"
+                        " (0.0 + estimate.part12_row_2 * (fitted.nest_l1_hit"
+                        " if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part12_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part14_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_last == 1 else 1.0), float(max(D, 1)) *"
                         " (float(max(B, 1)) if float(max(D, 1)) >= float(stride3.total_last) else 1.0)"
                         " if stride2.total_last == 1 else 1.0), estimate.part7_row_2 *"
                         " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.total_last) else 1.0)"
-                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_row_2 * 4.0 *"
+                        " if stride1.total_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(D, 1)) if stride2.log_rate == 1"
                         " else 1.0), estimate.part7_row_2 *"
                         " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.log_rate) else 1.0)"
                         " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part11_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part13_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(max(1.0, float(max(D, 1)) if stride2.dlog_rate == 1 else 1.0), estimate.part7_row_2 *"
                         " (float(max(D, 1)) if estimate.part7_row_2 >= float(stride2.dlog_rate) else 1.0)"
                         " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part29_row_2 - estimate.part30_row_2) *"
+                        " fitted.nest_spill_bytes * ((estimate.part32_row_2 - estimate.part33_row_2) *"
                         " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part6_row_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part32_row_2",
+                    "estimate.part35_row_2",
                     "cdiv(next_power_of_2(B + 1) * tile.n_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part33_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_row_2)",
-                ),
-                ("estimate.part34_row_2", "gcd(16, stride1.dk if want_dk else 0)"),
-                ("estimate.part35_row_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
-                (
                     "estimate.part36_row_2",
-                    (
-                        "max(min(min(estimate.part14_row_2 if estimate.part34_row_2 < 16"
-                        " else estimate.part34_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part14_row_2 if estimate.part35_row_2 < 16"
-                        " else estimate.part35_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_row_2)",
                 ),
-                ("estimate.part37_row_2", "gcd(16, stride1.dq if want_dq else 0)"),
-                ("estimate.part38_row_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
+                ("estimate.part37_row_2", "gcd(16, stride1.dk if want_dk else 0)"),
+                ("estimate.part38_row_2", "gcd(16, stride2.dk if want_dk else 0, S)"),
                 (
                     "estimate.part39_row_2",
                     (
-                        "max(min(min(estimate.part14_row_2 if estimate.part37_row_2 < 16"
-                        " else estimate.part37_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part14_row_2 if estimate.part38_row_2 < 16"
-                        " else estimate.part38_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                        "max(min(min(estimate.part18_row_2 if estimate.part37_row_2 < 16"
+                        " else estimate.part37_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part18_row_2 if estimate.part38_row_2 < 16"
+                        " else estimate.part38_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.n_2))"
                     ),
                 ),
-                ("estimate.part40_row_2", "config.stages_2 if estimate.part17_row_2 > 1 else 1"),
-                ("estimate.part41_row_2", "cdiv(tile.n_2 * next_power_of_2(D), config.warps_2 * gpu.warp_size)"),
+                ("estimate.part40_row_2", "gcd(16, stride1.dq if want_dq else 0)"),
+                ("estimate.part41_row_2", "gcd(16, stride2.dq if want_dq else 0, S)"),
                 (
                     "estimate.part42_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_row_2)",
+                    (
+                        "max(min(min(estimate.part18_row_2 if estimate.part40_row_2 < 16"
+                        " else estimate.part40_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part18_row_2 if estimate.part41_row_2 < 16"
+                        " else estimate.part41_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.n_2))"
+                    ),
                 ),
-                ("estimate.part43_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part44_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                ("estimate.part43_row_2", "config.stages_2 if estimate.part20_row_2 > 1 else 1"),
+                ("estimate.part44_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part45_row_2",
                     (
-                        "max(min(min(estimate.part14_row_2 if estimate.part43_row_2 < 16"
-                        " else estimate.part43_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part14_row_2 if estimate.part44_row_2 < 16"
-                        " else estimate.part44_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part21_row_2))"
                     ),
                 ),
-                ("estimate.part46_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part17_row_2))"),
+                ("estimate.part46_row_2", "cdiv(tile.n_2 * next_power_of_2(D), config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part47_row_2",
-                    (
-                        "estimate.part46_row_2 * min(tile.t_2,"
-                        " cdiv(gpu.warp_size * estimate.part17_row_2, next_power_of_2(B)))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_row_2)",
                 ),
-                (
-                    "estimate.part48_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part24_row_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part6_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part27_row_2 * 4) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part27_row_2, estimate.part16_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_row_2, estimate.part28_row_2)) +"
-                        " (0.0 if min(estimate.part28_row_2, estimate.part32_row_2) == 0 else estimate.part33_row_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part27_row_2, estimate.part36_row_2)) +"
-                        " (0.0 if min(estimate.part36_row_2, estimate.part32_row_2) == 0 else estimate.part33_row_2))"
-                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part27_row_2, estimate.part39_row_2)) +"
-                        " (0.0 if min(estimate.part39_row_2, estimate.part32_row_2) == 0 else estimate.part33_row_2))"
-                        " / 1.0 if want_dq else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part40_row_2 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part19_row_2 *"
-                        " ((11 if want_dlog_rate else 0) + 1) + estimate.part21_row_2 * 3 + estimate.part26_row_2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_row_2, estimate.part15_row_2)) +"
-                        " (0.0 if min(estimate.part15_row_2,"
-                        " cdiv(tile.n_2 * next_power_of_2(D) * next_power_of_2(B), config.warps_2 * gpu.warp_size)) =="
-                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_row_2))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part22_row_2)) +"
-                        " (0.0 if min(estimate.part22_row_2, estimate.part41_row_2) == 0 else estimate.part42_row_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part19_row_2, estimate.part45_row_2)) +"
-                        " (0.0 if min(estimate.part45_row_2, estimate.part41_row_2) == 0 else estimate.part42_row_2))"
-                        " / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part47_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part20_row_2 * estimate.part23_row_2 >"
-                        " estimate.part47_row_2 else 0.0)) * 1.0 + float(estimate.part19_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part46_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part20_row_2 > estimate.part46_row_2 else 0.0)) * 1.0)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part49_row_2",
-                    (
-                        "float(cdiv(tiles(S, tile.n_2), gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part48_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
+                ("estimate.part48_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part49_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part50_row_2",
                     (
-                        "max(estimate.part5_row_2 / max(min(min(min(rate.registers / estimate.part30_row_2,"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0, float(estimate.part40_row_2 - 1) *"
-                        " (0.0 + estimate.part10_row_2 * 4.0 + estimate.part10_row_2 * 4.0)), 0.0 *"
-                        " (0.0 + estimate.part12_row_2 + estimate.part11_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(B, 1))) / 2.0)"
+                        "max(min(min(estimate.part18_row_2 if estimate.part48_row_2 < 16"
+                        " else estimate.part48_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part18_row_2 if estimate.part49_row_2 < 16"
+                        " else estimate.part49_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
-                ("estimate.part51_row_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part51_row_2",
+                    (
+                        "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part20_row_2, next_power_of_2(D) *"
+                        " tile.n_2))"
+                    ),
+                ),
                 (
                     "estimate.part52_row_2",
                     (
-                        "0.0 + float(estimate.part6_row_2) * (0.0 / estimate.part51_row_2) +"
-                        " float(estimate.part6_row_2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part40_row_2 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part51_row_2)"
+                        "fitted.nest_shuffle * log2(float(estimate.part51_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part21_row_2 > estimate.part51_row_2 else 0.0)"
                     ),
                 ),
-                ("estimate.part53_row_2", "float(tiles(S, tile.n_2)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part53_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part30_row_2 * 4) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part19_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part31_row_2)) +"
+                        " (0.0 if min(estimate.part31_row_2, estimate.part35_row_2) == 0 else estimate.part36_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part30_row_2, estimate.part39_row_2)) +"
+                        " (0.0 if min(estimate.part39_row_2, estimate.part35_row_2) == 0 else estimate.part36_row_2))"
+                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part30_row_2, estimate.part42_row_2)) +"
+                        " (0.0 if min(estimate.part42_row_2, estimate.part35_row_2) == 0 else estimate.part36_row_2))"
+                        " / 1.0 if want_dq else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part43_row_2 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part25_row_2 *"
+                        " ((11 if want_dlog_rate else 0) + 1) + cdiv(next_power_of_2(B), estimate.part21_row_2) * 7 +"
+                        " estimate.part26_row_2 * 3 + estimate.part29_row_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part21_row_2),"
+                        " estimate.part16_row_2)) + (0.0 if min(estimate.part16_row_2, estimate.part44_row_2) == 0"
+                        " else estimate.part45_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part21_row_2),"
+                        " estimate.part22_row_2)) + (0.0 if min(estimate.part22_row_2, estimate.part44_row_2) == 0"
+                        " else estimate.part45_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part26_row_2, estimate.part23_row_2)) +"
+                        " (0.0 if min(estimate.part23_row_2,"
+                        " cdiv(tile.n_2 * next_power_of_2(D) * next_power_of_2(B), config.warps_2 * gpu.warp_size)) =="
+                        " 0 else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_row_2))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part27_row_2)) +"
+                        " (0.0 if min(estimate.part27_row_2, estimate.part46_row_2) == 0 else estimate.part47_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part50_row_2)) +"
+                        " (0.0 if min(estimate.part50_row_2, estimate.part46_row_2) == 0 else estimate.part47_row_2))"
+                        " / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part52_row_2 * 1.0 + float(estimate.part25_row_2) *"
+                        " estimate.part52_row_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part54_row_2",
+                    (
+                        "float(cdiv(tiles(S, tile.n_2), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part53_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part55_row_2",
+                    (
+                        "max(estimate.part5_row_2 / max(min(min(min(rate.registers / estimate.part33_row_2,"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part43_row_2 - 1) *"
+                        " (0.0 + estimate.part10_row_2 * 4.0 + estimate.part10_row_2 * 4.0), 0.0 *"
+                        " (0.0 + estimate.part11_row_2 + estimate.part11_row_2 + estimate.part14_row_2 +"
+                        " estimate.part13_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part56_row_2",
+                    (
+                        "0.0 + float(estimate.part6_row_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part43_row_2 - 1)))) + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part57_row_2", "float(tiles(S, tile.n_2)) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -3298,6 +3966,13 @@ DESCRIPTION = runtime.Description(
                     "config.variant_2 != 'tokens_row' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
                     " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
                 ),
+                "config.variant_2 != 'tokens' or max(launch.elements_tokens_2, 1) <= 65536",
+                "config.variant_2 != 'tokens' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'tokens' or config.overlap_2 == 'none' or config.overlap_2 == 'late'"
+                    " or config.overlap_2 == 'early' or config.overlap_2 == 'prefetch'"
+                ),
                 "config.variant_2 != 'split' or max(launch.elements_split_2, next_power_of_2(split.b_2)) <= 65536",
                 "config.variant_2 != 'split' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'split' or gpu.pdl or config.overlap_2 == 'none'",
@@ -3323,11 +3998,10 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_row_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
                 "config.variant_2 != 'tokens_row_flat' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'tokens_row_flat' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'tokens_row_flat' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'tokens_row_flat'"
-                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D) *"
-                    " next_power_of_2(128)) <= launch.elements_tokens_row_flat_2"
+                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D)) <="
+                    " launch.elements_tokens_row_flat_2"
                 ),
                 (
                     "config.variant_2 != 'tokens_row_flat' or config.warps_2 == 1"
@@ -3338,18 +4012,19 @@ DESCRIPTION = runtime.Description(
                     " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row_flat' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or tile.b_2 == 1",
-                "config.variant_2 != 'tokens_row_flat' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_flat' or tile.t_n_2 <= next_power_of_2(N * S)",
                 "config.variant_2 != 'tokens_flat' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens_flat' or tile.b_2 <= next_power_of_2(B)",
-                "config.variant_2 != 'tokens_flat' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'tokens_flat'"
-                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D) * next_power_of_2(B)"
-                    " * next_power_of_2(128)) <= launch.elements_tokens_flat_2"
+                    " or min(64, next_power_of_2(N * S) * next_power_of_2(S) * next_power_of_2(D) *"
+                    " next_power_of_2(B)) <= launch.elements_tokens_flat_2"
                 ),
                 (
                     "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
@@ -3360,14 +4035,15 @@ DESCRIPTION = runtime.Description(
                     " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_flat' or config.merge_2 == 8",
-                "config.variant_2 != 'tokens_flat' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
                 "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.n_2 <= next_power_of_2(S)",
-                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(max(N, 128))",
+                "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
                 "config.variant_2 != 'tokens_row' or tile.d_2 <= next_power_of_2(D)",
                 (
                     "config.variant_2 != 'tokens_row' or"
-                    " min(64, next_power_of_2(S) * next_power_of_2(max(N, 128)) * next_power_of_2(D)) <="
+                    " min(64, next_power_of_2(S) * next_power_of_2(N) * next_power_of_2(D)) <="
                     " launch.elements_tokens_row_2"
                 ),
                 (
@@ -3381,15 +4057,33 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens_row' or tile.t_n_2 == 1",
                 "config.variant_2 != 'tokens_row' or config.merge_2 == 8",
                 "config.variant_2 != 'tokens_row' or tile.b_2 == 1",
-                "config.variant_2 != 'tokens_row' or split.b_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or split.b_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens' or tile.n_2 <= next_power_of_2(S)",
+                "config.variant_2 != 'tokens' or tile.t_2 <= next_power_of_2(N)",
+                "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens' or tile.b_2 <= next_power_of_2(B)",
+                (
+                    "config.variant_2 != 'tokens' or min(64, next_power_of_2(S) * next_power_of_2(N) *"
+                    " next_power_of_2(D) * next_power_of_2(B)) <= launch.elements_tokens_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
+                ),
+                "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.t_n_2 == 1",
+                "config.variant_2 != 'tokens' or config.merge_2 == 8",
+                "config.variant_2 != 'tokens' or split.t_2 == 1",
+                "config.variant_2 != 'tokens' or split.b_2 == 1",
                 "config.variant_2 != 'split' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'split' or tile.b_2 <= next_power_of_2(B)",
-                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(max(128, N))",
+                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(N)",
                 (
                     "config.variant_2 != 'split' or min(64, next_power_of_2(S) * next_power_of_2(D) *"
-                    " next_power_of_2(B) * next_power_of_2(max(128, N))) <= launch.elements_split_2"
+                    " next_power_of_2(B) * next_power_of_2(N)) <= launch.elements_split_2"
                 ),
                 "config.variant_2 != 'split' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
                 "config.variant_2 != 'split' or split.t_2 <= next_power_of_2(cdiv(N, tile.t_2))",
@@ -3400,9 +4094,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'split' or launch.elements_split_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'split' or tile.t_n_2 == 1",
                 "config.variant_2 != 'row' or tile.n_2 <= next_power_of_2(S)",
-                "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(max(N, 128))",
+                "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
                 (
-                    "config.variant_2 != 'row' or min(64, next_power_of_2(S) * next_power_of_2(max(N, 128))) <="
+                    "config.variant_2 != 'row' or min(64, next_power_of_2(S) * next_power_of_2(N)) <="
                     " launch.elements_row_2"
                 ),
                 (
@@ -3414,8 +4108,8 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or config.merge_2 == 8",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
                 "config.variant_2 != 'row' or tile.b_2 == 1",
-                "config.variant_2 != 'row' or split.b_2 == 1",
                 "config.variant_2 != 'row' or split.t_2 == 1",
+                "config.variant_2 != 'row' or split.b_2 == 1",
                 "tile.d <= next_power_of_2(D)",
                 "config.warps == 1 or config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
@@ -3698,8 +4392,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "tile.t_2",
-                        "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                     ),
@@ -3780,9 +4472,8 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n_2, S)",
                         "config.overlap_2",
                         "cdiv(tile.n_2, 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "tile.b_2",
-                        "tile.t_2",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -3930,7 +4621,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_2",
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row_flat_2",
                     programs=(
                         "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens_row'"
                         " and want_dlog_rate else 0"
@@ -3962,7 +4653,183 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_2) * tiles(S + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512 and S > 0"
+                        " and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                        " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                        " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T))) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                        " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2) if config.variant_2 == 'tokens'"
+                        " and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout", "readout_2"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(S + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) - 1), tile.n_2)"
+                        ),
+                        "S",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
                         "tile.t_2",
+                        "config.overlap_2",
+                        "gpu.sms * (64 // config.warps_2)",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "tile.n_2",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T)) and tile.n_2 >= 512"
+                            " and S > 0 and stride1.readout == 1 and aligned.readout > 0 and stride2.readout >= 0"
+                            " and stride1.readout_2 == 1 and aligned.readout_2 > 0 and stride2.readout_2 >= 0"
+                            " and stride2.readout_2 % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T))) and"
+                            " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1) > 1 else 0 if stride1.readout == 1"
+                            " and stride1.readout_2 == 1 and (not want_dk or stride1.dk == 1)"
+                            " and (not want_dq or stride1.dq == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, S, stride2.readout, stride2.readout_2, stride2.dk if want_dk"
+                            " else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, S, stride2.readout) < 16 // min(4, bytes_of(T))"
+                            " and tile.n_2 >= 512 and S > 0 and stride1.readout == 1 and aligned.readout > 0"
+                            " and stride2.readout >= 0 and stride1.readout_2 == 1 and aligned.readout_2 > 0"
+                            " and stride2.readout_2 >= 0 and stride2.readout_2 % (16 // min(4, bytes_of(T))) =="
+                            " stride2.readout % (16 // min(4, bytes_of(T)))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) and"
+                            " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(4, bytes_of(T))) == stride2.readout %"
+                            " (16 // min(4, bytes_of(T)))) else 1"
+                        ),
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "selective_scan_backward_dx_ddt_dlog_rate_dk_tokens_flat",
+                    programs=(
+                        "tiles(D, tile.d_2) * tiles(S, tile.n_2) if config.variant_2 == 'tokens'"
+                        " and want_dlog_rate else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("log_rate", "cu", "dlog_rate", "total_last"),
+                    scalars=(),
+                    values=(
+                        "tiles(S, tile.n_2)",
+                        "D",
+                        "S",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "tile.n_2",
+                        (
+                            "0 if stride1.total_last == 1 and stride1.log_rate == 1"
+                            " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
+                            " else gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0)"
+                            " if gcd(16, S, stride3.total_last, stride2.total_last, stride2.log_rate,"
+                            " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
+                        ),
+                        "divides(tile.n_2, S)",
+                        "config.overlap_2",
+                        "cdiv(tile.n_2, 16)",
+                        "tile.b_2",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -3985,7 +4852,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "tile.b_2",
                         "tiles(B, tile.b_2) == split.b_2",
-                        "tile.t_2",
                         "config.stages_2",
                         "tile.d_2",
                         (
@@ -4150,7 +5016,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="d2d0c9649b5c",
+            digest="6f85ca0df2e5",
             applies="next_power_of_2(S) > 32768",
             preferred="True",
             knobs=(
@@ -4167,13 +5033,13 @@ DESCRIPTION = runtime.Description(
                         " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                         " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                        " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                        " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                         " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                         " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                        " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                         " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                         " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                         " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4197,13 +5063,13 @@ DESCRIPTION = runtime.Description(
                             " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                             " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                             " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4221,19 +5087,19 @@ DESCRIPTION = runtime.Description(
                         (
                             "'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                             " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                             " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4257,13 +5123,13 @@ DESCRIPTION = runtime.Description(
                             " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                             " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                             " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4288,13 +5154,13 @@ DESCRIPTION = runtime.Description(
                             " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                             " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                             " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4310,8 +5176,7 @@ DESCRIPTION = runtime.Description(
                             " else 'split'"
                         ),
                         (
-                            "'row' if B * 128 <= 512 and not"
-                            " ((stride2.log_rate == stride1.log_rate * S or D == 1)"
+                            "'row' if B <= 512 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'split_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
@@ -4319,13 +5184,13 @@ DESCRIPTION = runtime.Description(
                             " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                             " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                             " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4349,13 +5214,13 @@ DESCRIPTION = runtime.Description(
                             " and 1 < 4 * gpu.sms and B > 128 and not divides(fit(64, max(16, 2 * S - 1)), S)"
                             " else 'row_flat' if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and B * 128 <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
+                            " and B <= 512 and not divides(fit(64, max(16, 2 * S - 1)), S) else 'looped_flat'"
                             " if (stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S) else 'split' if 1 < 4 * gpu.sms"
                             " and B > 128 and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
-                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B * 128 <= 512"
+                            " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'row' if B <= 512"
                             " and not ((stride2.log_rate == stride1.log_rate * S or D == 1)"
                             " and (not want_dlog_rate or stride2.dlog_rate == stride1.dlog_rate * S or D == 1)"
                             " and not divides(fit(64, max(16, 2 * S - 1)), S)) else 'looped'"
@@ -4378,26 +5243,26 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
                         "fit(D * S, 2 * gpu.tile) if config.variant_2 == 'split_flat'"
-                        " else fit(D * S, min(2 * gpu.tile // next_power_of_2(B), 256) if B * 128 > 16"
-                        " else min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2))"
-                        " if config.variant_2 == 'row_flat'"
-                        " else fit(D * S, min(2 * gpu.tile, 256) if B * 128 > 16"
-                        " else min(2 * gpu.tile, gpu.tile // 2)) if config.variant_2 == 'looped_flat' else 1"
+                        " else fit(D * S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                        " next_power_of_2(B), 32)) if config.variant_2 == 'row_flat'"
+                        " else fit(D * S, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))"
+                        " if config.variant_2 == 'looped_flat' else 1"
                     ),
                     alternatives=(
                         (
                             "fit(D * S, 8192 if D * S > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'split_flat'"
-                            " else fit(D * S, min(2 * gpu.tile // next_power_of_2(B), 64))"
-                            " if config.variant_2 == 'row_flat' else fit(D * S, min(2 * gpu.tile, 64))"
-                            " if config.variant_2 == 'looped_flat' else 1"
+                            " else fit(D * S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " next_power_of_2(B), 64)) if config.variant_2 == 'row_flat'"
+                            " else fit(D * S, min(2 * gpu.tile, 64)) if config.variant_2 == 'looped_flat' else 1"
                         ),
                         (
                             "fit(D * S, min(2 * gpu.tile, 64 if 8 * D * S >= 448 * cdiv(D * S, 64) else 32"
                             " if 8 * D * S >= 224 * cdiv(D * S, 32) else 16)"
                             " if 5 * D * S < 4 * fit(D * S, 2 * gpu.tile) * cdiv(D * S, fit(D * S, 2 * gpu.tile))"
                             " else 2 * gpu.tile) if config.variant_2 == 'split_flat'"
-                            " else fit(D * S, min(2 * gpu.tile // next_power_of_2(B), gpu.tile))"
+                            " else fit(D * S, gpu.tile // 2 if B <= 9"
+                            " else min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B))"
                             " if config.variant_2 == 'row_flat' else fit(D * S, min(2 * gpu.tile, gpu.tile))"
                             " if config.variant_2 == 'looped_flat' else 1"
                         ),
@@ -4413,7 +5278,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_2",
                 ),
-                runtime.Knob("cache_2", ("default", "stream", "bypass"), "'default'", group="_2"),
+                runtime.Knob(
+                    "cache_2",
+                    ("default", "stream", "bypass"),
+                    (
+                        "'default' if config.variant_2 == 'split_flat'"
+                        " else ('stream' if 0.0 + float(D * S * 4) <= rate.l2_bytes else 'default')"
+                        " if config.variant_2 == 'row_flat' else 'default' if config.variant_2 == 'looped_flat'"
+                        " else 'default' if config.variant_2 == 'split'"
+                        " else ('stream' if 0.0 + float(D * S * 4) <= rate.l2_bytes else 'default')"
+                        " if config.variant_2 == 'row' else 'default'"
+                    ),
+                    group="_2",
+                ),
                 runtime.Knob(
                     "tile.n_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -4421,18 +5298,17 @@ DESCRIPTION = runtime.Description(
                         "1 if config.variant_2 == 'split_flat' else 1 if config.variant_2 == 'row_flat' else 1"
                         " if config.variant_2 == 'looped_flat' else fit(S, 2 * gpu.tile)"
                         " if config.variant_2 == 'split' else"
-                        " fit(S, min(2 * gpu.tile // next_power_of_2(B), 256) if B * 128 > 16"
-                        " else min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2))"
+                        " fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B), 32))"
                         " if config.variant_2 == 'row' else"
-                        " fit(S, min(2 * gpu.tile, 256) if B * 128 > 16 else min(2 * gpu.tile, gpu.tile // 2))"
+                        " fit(S, min(2 * gpu.tile, 256) if B > 16 else min(2 * gpu.tile, gpu.tile // 2))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'split_flat' else 1 if config.variant_2 == 'row_flat' else 1"
                             " if config.variant_2 == 'looped_flat' else fit(S, 8192 if S > 8192 else 2 * gpu.tile)"
                             " if config.variant_2 == 'split'"
-                            " else fit(S, min(2 * gpu.tile // next_power_of_2(B), 64))"
-                            " if config.variant_2 == 'row' else fit(S, min(2 * gpu.tile, 64))"
+                            " else fit(S, max(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " next_power_of_2(B), 64)) if config.variant_2 == 'row' else fit(S, min(2 * gpu.tile, 64))"
                         ),
                         (
                             "1 if config.variant_2 == 'split_flat' else 1 if config.variant_2 == 'row_flat' else 1"
@@ -4441,7 +5317,8 @@ DESCRIPTION = runtime.Description(
                             " if 8 * S >= 224 * cdiv(S, 32) else 16)"
                             " if 5 * S < 4 * fit(S, 2 * gpu.tile) * cdiv(S, fit(S, 2 * gpu.tile)) else 2 * gpu.tile)"
                             " if config.variant_2 == 'split'"
-                            " else fit(S, min(2 * gpu.tile // next_power_of_2(B), gpu.tile))"
+                            " else fit(S, gpu.tile // 2 if B <= 9"
+                            " else min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) // next_power_of_2(B))"
                             " if config.variant_2 == 'row' else fit(S, min(2 * gpu.tile, gpu.tile))"
                         ),
                     ),
@@ -4454,8 +5331,8 @@ DESCRIPTION = runtime.Description(
                         "1 if config.variant_2 == 'split_flat' else 1 if config.variant_2 == 'row_flat' else 1"
                         " if config.variant_2 == 'looped_flat' else fit(D, 2 * gpu.tile // tile.n_2)"
                         " if config.variant_2 == 'split' else"
-                        " fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) //"
-                        " (2 * gpu.sms))) if config.variant_2 == 'row'"
+                        " fit(D, min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                        " (next_power_of_2(B) * tile.n_2)) if config.variant_2 == 'row'"
                         " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
                     ),
                     alternatives=(
@@ -4464,8 +5341,8 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'looped_flat'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
                             " if config.variant_2 == 'split'"
-                            " else fit(D, min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), gpu.tile // 2 //"
-                            " (next_power_of_2(B) * tile.n_2), D * cdiv(S, tile.n_2) // (2 * gpu.sms)))"
+                            " else fit(D, min(min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2), gpu.tile // 2 // (next_power_of_2(B) * tile.n_2)))"
                             " if config.variant_2 == 'row' else"
                             " fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2, D * cdiv(S, tile.n_2) //"
                             " (2 * gpu.sms)))"
@@ -4475,8 +5352,8 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'looped_flat'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, gpu.tile // 2 // tile.n_2))"
                             " if config.variant_2 == 'split'"
-                            " else fit(D, 4 * min(2 * gpu.tile // (next_power_of_2(B) * tile.n_2), D *"
-                            " cdiv(S, tile.n_2) // (2 * gpu.sms))) if config.variant_2 == 'row'"
+                            " else fit(D, 4 * (min(gpu.tile, max(512, D * S * B // (2 * gpu.sms))) //"
+                            " (next_power_of_2(B) * tile.n_2))) if config.variant_2 == 'row'"
                             " else fit(D, min(2 * gpu.tile // tile.n_2, D * cdiv(S, tile.n_2) // (2 * gpu.sms)) // 16)"
                         ),
                     ),
@@ -4486,32 +5363,31 @@ DESCRIPTION = runtime.Description(
                     "tile.b_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(B, 2 * gpu.tile // max(1, tile.d_n_2)) if config.variant_2 == 'split_flat' else 1"
-                        " if config.variant_2 == 'row_flat' else fit(B, 2 * gpu.tile // max(1, tile.d_n_2))"
-                        " if config.variant_2 == 'looped_flat'"
-                        " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2)) if config.variant_2 == 'split'"
-                        " else 1 if config.variant_2 == 'row' else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2))"
+                        "fit(B, 2 * gpu.tile // tile.d_n_2) if config.variant_2 == 'split_flat' else 1"
+                        " if config.variant_2 == 'row_flat' else fit(B, 2 * gpu.tile // tile.d_n_2)"
+                        " if config.variant_2 == 'looped_flat' else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
+                        " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
+                        " else fit(B, 2 * gpu.tile // (tile.d_2 * tile.n_2))"
                     ),
                     alternatives=(
                         (
-                            "fit(B, min(2 * gpu.tile // max(1, tile.d_n_2), gpu.tile // 2 // max(1, tile.d_n_2)))"
+                            "fit(B, min(2 * gpu.tile // tile.d_n_2, gpu.tile // 2 // tile.d_n_2))"
                             " if config.variant_2 == 'split_flat' else 1 if config.variant_2 == 'row_flat'"
-                            " else fit(B, min(2 * gpu.tile // max(1, tile.d_n_2), gpu.tile // 2 //"
-                            " max(1, tile.d_n_2))) if config.variant_2 == 'looped_flat'"
-                            " else fit(B, min(2 * gpu.tile // max(1, tile.d_2 * tile.n_2), gpu.tile // 2 //"
-                            " max(1, tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
+                            " else fit(B, min(2 * gpu.tile // tile.d_n_2, gpu.tile // 2 // tile.d_n_2))"
+                            " if config.variant_2 == 'looped_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
                             " if config.variant_2 == 'row' else"
-                            " fit(B, min(2 * gpu.tile // max(1, tile.d_2 * tile.n_2), gpu.tile // 2 //"
-                            " max(1, tile.d_2 * tile.n_2)))"
+                            " fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2)))"
                         ),
                         (
-                            "fit(B, 2 * gpu.tile // max(1, tile.d_n_2) // 16) if config.variant_2 == 'split_flat'"
-                            " else 1 if config.variant_2 == 'row_flat'"
-                            " else fit(B, 2 * gpu.tile // max(1, tile.d_n_2) // 16)"
-                            " if config.variant_2 == 'looped_flat'"
-                            " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2) // 16)"
-                            " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row'"
-                            " else fit(B, 2 * gpu.tile // max(1, tile.d_2 * tile.n_2) // 16)"
+                            "fit(B, min(2 * gpu.tile // tile.d_n_2, gpu.tile // 2 // tile.d_n_2))"
+                            " if config.variant_2 == 'split_flat' else 1 if config.variant_2 == 'row_flat'"
+                            " else fit(B, 4 * (2 * gpu.tile // tile.d_n_2)) if config.variant_2 == 'looped_flat'"
+                            " else fit(B, min(2 * gpu.tile // (tile.d_2 * tile.n_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.n_2))) if config.variant_2 == 'split' else 1"
+                            " if config.variant_2 == 'row' else fit(B, 4 * (2 * gpu.tile // (tile.d_2 * tile.n_2)))"
                         ),
                     ),
                     group="_2",
@@ -4534,47 +5410,6 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
-                    "tile.t_2",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.b_2) if config.variant_2 == 'split_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // next_power_of_2(B))"
-                        " if config.variant_2 == 'row_flat' else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.b_2)"
-                        " if config.variant_2 == 'looped_flat'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.b_2) if config.variant_2 == 'split'"
-                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // next_power_of_2(B))"
-                        " if config.variant_2 == 'row' else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // tile.b_2)"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
-                            " if config.variant_2 == 'split_flat'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2 //"
-                            " next_power_of_2(B))) if config.variant_2 == 'row_flat'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
-                            " if config.variant_2 == 'looped_flat'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
-                            " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // next_power_of_2(B), gpu.tile // 2 //"
-                            " next_power_of_2(B))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
-                        ),
-                        (
-                            "fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
-                            " if config.variant_2 == 'split_flat'"
-                            " else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // next_power_of_2(B)))"
-                            " if config.variant_2 == 'row_flat'"
-                            " else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // tile.b_2))"
-                            " if config.variant_2 == 'looped_flat'"
-                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // tile.b_2, gpu.tile // 2 // tile.b_2))"
-                            " if config.variant_2 == 'split'"
-                            " else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // next_power_of_2(B)))"
-                            " if config.variant_2 == 'row' else fit(cdiv(N, max(B, 1)), 4 * (2 * gpu.tile // tile.b_2))"
-                        ),
-                    ),
-                    group="_2",
-                ),
-                runtime.Knob(
                     "warps_2",
                     (1, 2, 4, 8, 16, 32),
                     (
@@ -4582,10 +5417,8 @@ DESCRIPTION = runtime.Description(
                         " if gpu.tile < launch.elements_split_flat_2"
                         " else fit(16, max(launch.elements_split_flat_2 // 512,"
                         " min(launch.elements_split_flat_2 // 128, 4)))) if config.variant_2 == 'split_flat'"
-                        " else (fit(32, launch.elements_row_flat_2 // 1024)"
-                        " if gpu.tile < launch.elements_row_flat_2"
                         " else fit(16, max(launch.elements_row_flat_2 // 512,"
-                        " min(launch.elements_row_flat_2 // 128, 4)))) if config.variant_2 == 'row_flat'"
+                        " min(launch.elements_row_flat_2 // 128, 4))) if config.variant_2 == 'row_flat'"
                         " else (fit(32, launch.elements_looped_flat_2 // 1024)"
                         " if gpu.tile < launch.elements_looped_flat_2"
                         " else fit(16, max(launch.elements_looped_flat_2 // 512,"
@@ -4593,8 +5426,7 @@ DESCRIPTION = runtime.Description(
                         " else (fit(32, launch.elements_split_2 // 1024) if gpu.tile < launch.elements_split_2"
                         " else fit(16, max(launch.elements_split_2 // 512, min(launch.elements_split_2 // 128, 4))))"
                         " if config.variant_2 == 'split' else"
-                        " (fit(32, launch.elements_row_2 // 1024) if gpu.tile < launch.elements_row_2"
-                        " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                        " fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4)))"
                         " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
                         " if gpu.tile < launch.elements_looped_2"
                         " else fit(16, max(launch.elements_looped_2 // 512, min(launch.elements_looped_2 // 128, 4)))"
@@ -4608,6 +5440,19 @@ DESCRIPTION = runtime.Description(
                             " if config.variant_2 == 'split' else fit(32, launch.elements_row_2 // 1024)"
                             " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
                         ),
+                        (
+                            "fit(32, launch.elements_split_flat_2 // 1024) if config.variant_2 == 'split_flat'"
+                            " else (fit(32, launch.elements_row_flat_2 // 2048)"
+                            " if launch.elements_row_flat_2 >= 8192"
+                            " else fit(16, max(launch.elements_row_flat_2 // 512,"
+                            " min(launch.elements_row_flat_2 // 128, 4)))) if config.variant_2 == 'row_flat'"
+                            " else fit(32, launch.elements_looped_flat_2 // 1024)"
+                            " if config.variant_2 == 'looped_flat' else fit(32, launch.elements_split_2 // 1024)"
+                            " if config.variant_2 == 'split'"
+                            " else (fit(32, launch.elements_row_2 // 2048) if launch.elements_row_2 >= 8192"
+                            " else fit(16, max(launch.elements_row_2 // 512, min(launch.elements_row_2 // 128, 4))))"
+                            " if config.variant_2 == 'row' else fit(32, launch.elements_looped_2 // 1024)"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -4616,11 +5461,11 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 3, 4),
                     (
                         "(3 if launch.elements_split_flat_2 <= 8192 else 1) if config.variant_2 == 'split_flat'"
-                        " else (3 if launch.elements_row_flat_2 <= 8192 else 1) if config.variant_2 == 'row_flat'"
+                        " else 1 if config.variant_2 == 'row_flat'"
                         " else (3 if launch.elements_looped_flat_2 <= 8192 else 1)"
                         " if config.variant_2 == 'looped_flat' else (3 if launch.elements_split_2 <= 8192 else 1)"
-                        " if config.variant_2 == 'split' else (3 if launch.elements_row_2 <= 8192 else 1)"
-                        " if config.variant_2 == 'row' else 3 if launch.elements_looped_2 <= 8192 else 1"
+                        " if config.variant_2 == 'split' else 1 if config.variant_2 == 'row' else 3"
+                        " if launch.elements_looped_2 <= 8192 else 1"
                     ),
                     alternatives=(
                         (
@@ -4636,35 +5481,28 @@ DESCRIPTION = runtime.Description(
                     "overlap_2",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "(('late' if (split.b_2 * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2) > 16384 * gpu.sms"
+                        "(('late' if (split.b_2 * tile.b_2 * tile.d_n_2 > 16384 * gpu.sms"
                         " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D * S, tile.d_n_2)) > 2)"
-                        " and split.b_2 * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'split_flat'"
-                        " else (('late' if (cdiv(D * S, tile.d_n_2) *"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_n_2) > 16384 * gpu.sms"
-                        " or cdiv(cdiv(N, max(B, 1)), tile.t_2) > 2)"
-                        " and cdiv(D * S, tile.d_n_2) * max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) *"
-                        " tile.d_n_2) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
-                        " if config.variant_2 == 'row_flat'"
-                        " else (('late' if (cdiv(D * S, tile.d_n_2) * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2)"
-                        " > 16384 * gpu.sms or cdiv(B, tile.b_2) > 2)"
-                        " and cdiv(D * S, tile.d_n_2) * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2) <= 32768 *"
+                        " and split.b_2 * tile.b_2 * tile.d_n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none') if config.variant_2 == 'split_flat'"
+                        " else (('late' if cdiv(D * S, tile.d_n_2) * next_power_of_2(B) * tile.d_n_2 > 16384 * gpu.sms"
+                        " and cdiv(D * S, tile.d_n_2) * next_power_of_2(B) * tile.d_n_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'row_flat'"
+                        " else (('late' if (cdiv(D * S, tile.d_n_2) * tile.b_2 * tile.d_n_2 > 16384 * gpu.sms"
+                        " or cdiv(B, tile.b_2) > 2) and cdiv(D * S, tile.d_n_2) * tile.b_2 * tile.d_n_2 <= 32768 *"
                         " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'looped_flat'"
-                        " else (('late' if (split.b_2 * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) >"
-                        " 16384 * gpu.sms or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
-                        " and split.b_2 * max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'split'"
-                        " else (('late' if (cdiv(D, tile.d_2) * cdiv(S, tile.n_2) *"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2) > 16384 *"
-                        " gpu.sms or cdiv(cdiv(N, max(B, 1)), tile.t_2) > 2)"
-                        " and cdiv(D, tile.d_2) * cdiv(S, tile.n_2) *"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2) <= 32768 *"
-                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'row'"
-                        " else ('late' if (cdiv(D, tile.d_2) * cdiv(S, tile.n_2) *"
-                        " max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) > 16384 * gpu.sms"
-                        " or cdiv(B, tile.b_2) > 2) and cdiv(D, tile.d_2) * cdiv(S, tile.n_2) *"
-                        " max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        " else (('late' if (split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 > 16384 * gpu.sms"
+                        " or max(cdiv(cdiv(B, tile.b_2), split.b_2), cdiv(D, tile.d_2)) > 2)"
+                        " and split.b_2 * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'split'"
+                        " else (('late' if cdiv(D, tile.d_2) * cdiv(S, tile.n_2) * next_power_of_2(B) * tile.d_2 *"
+                        " tile.n_2 > 16384 * gpu.sms and cdiv(D, tile.d_2) * cdiv(S, tile.n_2) * next_power_of_2(B) *"
+                        " tile.d_2 * tile.n_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_2 == 'row' else"
+                        " ('late' if (cdiv(D, tile.d_2) * cdiv(S, tile.n_2) * tile.b_2 * tile.d_2 * tile.n_2 > 16384 *"
+                        " gpu.sms or cdiv(B, tile.b_2) > 2)"
+                        " and cdiv(D, tile.d_2) * cdiv(S, tile.n_2) * tile.b_2 * tile.d_2 * tile.n_2 <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                     group="_2",
                 ),
@@ -4717,125 +5555,123 @@ DESCRIPTION = runtime.Description(
                 " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) +"
                 " 600.0) / rate.clock))) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start *"
                 " float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_flat_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part0_split_flat_2 *"
                 " max(1.0 - estimate.part1_split_flat_2 / max(estimate.part0_split_flat_2, 1.0), 0.0) +"
                 " (0.0 + estimate.part2_split_flat_2 *"
                 " max(1.0 - estimate.part1_split_flat_2 / max(estimate.part2_split_flat_2, 1.0), 0.0) +"
                 " float(split.b_2 * 4) * max(1.0 - estimate.part1_split_flat_2 / estimate.part3_split_flat_2, 0.0))) /"
-                " rate.memory, estimate.part4_split_flat_2 * estimate.part23_split_flat_2 / rate.clock,"
-                " estimate.part30_split_flat_2, (estimate.part31_split_flat_2 *"
-                " (estimate.part33_split_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part10_split_flat_2 * (0.0 + log2(float(estimate.part15_split_flat_2)) * 1.0) + 1.0"
-                " * (0.0 + log2(float(estimate.part15_split_flat_2 * estimate.part16_split_flat_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part29_split_flat_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part23_split_flat_2) +"
-                " max(estimate.part31_split_flat_2 * estimate.part33_split_flat_2 - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part34_split_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part4_split_flat_2 * estimate.part23_split_flat_2 / rate.clock +"
-                " estimate.part30_split_flat_2 + estimate.part34_split_flat_2)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36_split_flat_2)) / rate.clock +"
+                " rate.memory, estimate.part4_split_flat_2 * estimate.part25_split_flat_2 / rate.clock,"
+                " estimate.part33_split_flat_2, (estimate.part34_split_flat_2 *"
+                " (estimate.part37_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part12_split_flat_2 * estimate.part38_split_flat_2 + 1.0 *"
+                " estimate.part38_split_flat_2) * fitted.nest_shuffle_latency + estimate.part32_split_flat_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part25_split_flat_2) +"
+                " max(estimate.part34_split_flat_2 * estimate.part37_split_flat_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part39_split_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part4_split_flat_2 * estimate.part25_split_flat_2 / rate.clock +"
+                " estimate.part33_split_flat_2 + estimate.part39_split_flat_2)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41_split_flat_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(split.b_2 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part3_split_flat_2, 0.0) +"
-                " estimate.part37_split_flat_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part37_split_flat_2, 1.0), 0.0) + estimate.part38_split_flat_2 +"
-                " (0.0 + (estimate.part38_split_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part54_split_flat_2, estimate.part60_split_flat_2,"
-                " (estimate.part61_split_flat_2 * (estimate.part62_split_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part46_split_flat_2)) * 1.0 +"
-                " log2(float(estimate.part46_split_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part59_split_flat_2 * max(float(estimate.part36_split_flat_2) / 4.0,"
-                " fitted.nest_instruction_latency) + estimate.part53_split_flat_2) +"
-                " max(estimate.part61_split_flat_2 * estimate.part62_split_flat_2 - 1.0, 0.0) * fitted.nest_queueing)"
-                " / rate.clock, estimate.part63_split_flat_2) + fitted.nest_not_overlapped *"
-                " (estimate.part54_split_flat_2 + estimate.part60_split_flat_2 + estimate.part63_split_flat_2)"
+                " estimate.part42_split_flat_2 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part42_split_flat_2, 1.0), 0.0) + estimate.part43_split_flat_2 +"
+                " (0.0 + (estimate.part43_split_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part59_split_flat_2, estimate.part65_split_flat_2,"
+                " (estimate.part66_split_flat_2 * (estimate.part67_split_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part51_split_flat_2)) * 1.0 +"
+                " log2(float(estimate.part51_split_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part64_split_flat_2 * max(float(estimate.part41_split_flat_2) / 4.0,"
+                " fitted.nest_instruction_latency) + estimate.part58_split_flat_2) +"
+                " max(estimate.part66_split_flat_2 * estimate.part67_split_flat_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part68_split_flat_2) + fitted.nest_not_overlapped *"
+                " (estimate.part59_split_flat_2 + estimate.part65_split_flat_2 + estimate.part68_split_flat_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'split_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_row_flat_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part0_row_flat_2 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
                 " max(estimate.part0_row_flat_2, 1.0), 0.0) + estimate.part1_row_flat_2 +"
                 " (0.0 + (estimate.part1_row_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part20_row_flat_2, estimate.part26_row_flat_2,"
-                " (estimate.part27_row_flat_2 * (estimate.part29_row_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part10_row_flat_2 * estimate.part14_row_flat_2)) * 1.0 +"
-                " log2(float(estimate.part10_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25_row_flat_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part19_row_flat_2) + max(estimate.part27_row_flat_2 * estimate.part29_row_flat_2 - 1.0,"
-                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part30_row_flat_2) + fitted.nest_not_overlapped"
-                " * (estimate.part20_row_flat_2 + estimate.part26_row_flat_2 + estimate.part30_row_flat_2)"
+                " estimate.part22_row_flat_2, estimate.part30_row_flat_2,"
+                " (estimate.part31_row_flat_2 * (estimate.part32_row_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part13_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part29_row_flat_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part21_row_flat_2) + max(estimate.part31_row_flat_2 * estimate.part32_row_flat_2 - 1.0,"
+                " 0.0) * fitted.nest_queueing) / rate.clock, estimate.part33_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part22_row_flat_2 + estimate.part30_row_flat_2 + estimate.part33_row_flat_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'row_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_flat_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part0_looped_flat_2 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
                 " max(estimate.part0_looped_flat_2, 1.0), 0.0) + estimate.part1_looped_flat_2 +"
                 " (0.0 + (estimate.part1_looped_flat_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part21_looped_flat_2, estimate.part26_looped_flat_2,"
-                " (estimate.part27_looped_flat_2 * (estimate.part29_looped_flat_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13_looped_flat_2 * estimate.part14_looped_flat_2)) * 1.0"
-                " + log2(float(estimate.part13_looped_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part25_looped_flat_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part20_looped_flat_2) + max(estimate.part27_looped_flat_2 * estimate.part29_looped_flat_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part30_looped_flat_2) +"
-                " fitted.nest_not_overlapped * (estimate.part21_looped_flat_2 + estimate.part26_looped_flat_2 +"
-                " estimate.part30_looped_flat_2) if want_dlog_rate else 0.0) if config.variant_2 == 'looped_flat'"
+                " estimate.part21_looped_flat_2, estimate.part29_looped_flat_2,"
+                " (estimate.part30_looped_flat_2 * (estimate.part31_looped_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part16_looped_flat_2)) * 1.0 +"
+                " log2(float(estimate.part16_looped_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part28_looped_flat_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part20_looped_flat_2) + max(estimate.part30_looped_flat_2 * estimate.part31_looped_flat_2 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part32_looped_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part21_looped_flat_2 + estimate.part29_looped_flat_2 +"
+                " estimate.part32_looped_flat_2) if want_dlog_rate else 0.0) if config.variant_2 == 'looped_flat'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part0_split_2 *"
                 " max(1.0 - estimate.part1_split_2 / max(estimate.part0_split_2, 1.0), 0.0) +"
                 " (0.0 + estimate.part2_split_2 * max(1.0 - estimate.part1_split_2 / max(estimate.part2_split_2, 1.0),"
                 " 0.0) + float(split.b_2 * 4) * max(1.0 - estimate.part1_split_2 / estimate.part3_split_2, 0.0))) /"
-                " rate.memory, estimate.part4_split_2 * estimate.part23_split_2 / rate.clock, estimate.part32_split_2,"
-                " (estimate.part33_split_2 * (estimate.part35_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part5_split_2) * (0.0 + log2(float(estimate.part15_split_2)) * 1.0) + 0.0 +"
-                " 1.0 * (0.0 + log2(float(estimate.part15_split_2 * estimate.part16_split_2)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part31_split_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part23_split_2) +"
-                " max(estimate.part33_split_2 * estimate.part35_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part36_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part4_split_2 * estimate.part23_split_2 / rate.clock + estimate.part32_split_2 +"
-                " estimate.part36_split_2)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part40_split_2)"
+                " rate.memory, estimate.part4_split_2 * estimate.part25_split_2 / rate.clock, estimate.part34_split_2,"
+                " (estimate.part35_split_2 * (estimate.part38_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part8_split_2) * estimate.part39_split_2 + 0.0 + 1.0 *"
+                " estimate.part39_split_2) * fitted.nest_shuffle_latency + estimate.part33_split_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part25_split_2) +"
+                " max(estimate.part35_split_2 * estimate.part38_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part40_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part4_split_2 * estimate.part25_split_2 / rate.clock + estimate.part34_split_2 +"
+                " estimate.part40_split_2)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part44_split_2)"
                 " / rate.clock + overlapped(fitted.nest_dram *"
                 " (0.0 + float(split.b_2 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " estimate.part3_split_2, 0.0) + estimate.part41_split_2 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41_split_2, 1.0), 0.0) +"
-                " estimate.part42_split_2 + (0.0 + (estimate.part42_split_2 if want_dlog_rate else 0.0))) /"
-                " rate.memory, estimate.part60_split_2, estimate.part68_split_2,"
-                " (estimate.part69_split_2 * (estimate.part70_split_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part53_split_2)) * 1.0 +"
-                " log2(float(estimate.part53_split_2)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part67_split_2"
-                " * max(estimate.part40_split_2 / 4.0, fitted.nest_instruction_latency) + estimate.part59_split_2) +"
-                " max(estimate.part69_split_2 * estimate.part70_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part71_split_2) + fitted.nest_not_overlapped *"
-                " (estimate.part60_split_2 + estimate.part68_split_2 + estimate.part71_split_2) if want_dlog_rate"
+                " estimate.part3_split_2, 0.0) + estimate.part45_split_2 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45_split_2, 1.0), 0.0) +"
+                " estimate.part46_split_2 + (0.0 + (estimate.part46_split_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part64_split_2, estimate.part72_split_2,"
+                " (estimate.part73_split_2 * (estimate.part74_split_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57_split_2)) * 1.0 +"
+                " log2(float(estimate.part57_split_2)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part71_split_2"
+                " * max(estimate.part44_split_2 / 4.0, fitted.nest_instruction_latency) + estimate.part63_split_2) +"
+                " max(estimate.part73_split_2 * estimate.part74_split_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part75_split_2) + fitted.nest_not_overlapped *"
+                " (estimate.part64_split_2 + estimate.part72_split_2 + estimate.part75_split_2) if want_dlog_rate"
                 " else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_row_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part0_row_2 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) / max(estimate.part0_row_2, 1.0),"
                 " 0.0) + estimate.part1_row_2 + (0.0 + (estimate.part1_row_2 if want_dlog_rate else 0.0))) /"
-                " rate.memory, estimate.part21_row_2, estimate.part30_row_2,"
-                " (estimate.part31_row_2 * (estimate.part33_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12_row_2 * estimate.part15_row_2)) * 1.0 +"
-                " log2(float(estimate.part12_row_2)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part29_row_2 *"
-                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part20_row_2) +"
-                " max(estimate.part31_row_2 * estimate.part33_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part34_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part21_row_2 + estimate.part30_row_2 + estimate.part34_row_2) if want_dlog_rate else 0.0)"
+                " rate.memory, estimate.part23_row_2, estimate.part34_row_2,"
+                " (estimate.part35_row_2 * (estimate.part36_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15_row_2)) * 1.0 + log2(float(estimate.part15_row_2)) *"
+                " 1.0)) * fitted.nest_shuffle_latency + estimate.part33_row_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part22_row_2) +"
+                " max(estimate.part35_row_2 * estimate.part36_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part23_row_2 + estimate.part34_row_2 + estimate.part37_row_2) if want_dlog_rate else 0.0)"
                 " if config.variant_2 == 'row' else 0.0 +"
                 " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_looped_2 *"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(B + B, B + 1) * 4) + estimate.part0_looped_2 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0) /"
                 " max(estimate.part0_looped_2, 1.0), 0.0) + estimate.part1_looped_2 +"
                 " (0.0 + (estimate.part1_looped_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part22_looped_2, estimate.part30_looped_2,"
-                " (estimate.part31_looped_2 * (estimate.part33_looped_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14_looped_2 * estimate.part15_looped_2)) * 1.0 +"
-                " log2(float(estimate.part14_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part29_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part21_looped_2) + max(estimate.part31_looped_2 * estimate.part33_looped_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part34_looped_2) + fitted.nest_not_overlapped *"
-                " (estimate.part22_looped_2 + estimate.part30_looped_2 + estimate.part34_looped_2)"
+                " estimate.part22_looped_2, estimate.part33_looped_2,"
+                " (estimate.part34_looped_2 * (estimate.part35_looped_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part17_looped_2)) * 1.0 +"
+                " log2(float(estimate.part17_looped_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part32_looped_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part21_looped_2) + max(estimate.part34_looped_2 * estimate.part35_looped_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part36_looped_2) + fitted.nest_not_overlapped *"
+                " (estimate.part22_looped_2 + estimate.part33_looped_2 + estimate.part36_looped_2)"
                 " if want_dlog_rate else 0.0))"
             ),
             terms=(
@@ -4912,7 +5748,7 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_sum_split_flat_2", "1 if split.b_2 > 1 else 0"),
                 ("stride2.partial_sum_2_split_flat_2", "D * S if split.b_2 > 1 else 0"),
                 ("stride1.partial_sum_2_split_flat_2", "1 if D * S > 1 else 0"),
-                ("launch.elements_split_flat_2", "max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2)"),
+                ("launch.elements_split_flat_2", "tile.b_2 * tile.d_n_2"),
                 ("estimate.part0_split_flat_2", "float(min(B * D * S, B * D * S) * 4)"),
                 (
                     "estimate.part1_split_flat_2",
@@ -4924,370 +5760,402 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2_split_flat_2", "float(split.b_2 * D * S * 4)"),
                 ("estimate.part3_split_flat_2", "max(float(split.b_2 * 4), 1.0)"),
                 ("estimate.part4_split_flat_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
-                ("estimate.part5_split_flat_2", "cdiv(D * S, tile.d_n_2) * cdiv(cdiv(B, tile.b_2), split.b_2)"),
-                ("estimate.part6_split_flat_2", "float(max(D * S, 1))"),
-                ("estimate.part7_split_flat_2", "estimate.part6_split_flat_2 / float(cdiv(max(D * S, 1), tile.d_n_2))"),
-                ("estimate.part8_split_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part5_split_flat_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part6_split_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
-                    "estimate.part9_split_flat_2",
-                    "1.0 * estimate.part7_split_flat_2 * estimate.part8_split_flat_2 * 4.0",
+                    "estimate.part7_split_flat_2",
+                    (
+                        "1.0 * estimate.part6_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_split_flat_2 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
                 ),
-                ("estimate.part10_split_flat_2", "float(cdiv(D * S, tile.d_n_2))"),
+                ("estimate.part8_split_flat_2", "cdiv(D * S, tile.d_n_2) * cdiv(cdiv(B, tile.b_2), split.b_2)"),
+                ("estimate.part9_split_flat_2", "float(max(D * S, 1))"),
+                (
+                    "estimate.part10_split_flat_2",
+                    "estimate.part9_split_flat_2 / float(cdiv(max(D * S, 1), tile.d_n_2))",
+                ),
                 (
                     "estimate.part11_split_flat_2",
+                    "1.0 * estimate.part10_split_flat_2 * estimate.part6_split_flat_2 * 4.0",
+                ),
+                ("estimate.part12_split_flat_2", "float(cdiv(D * S, tile.d_n_2))"),
+                ("estimate.part13_split_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part14_split_flat_2",
+                    "min(min(estimate.part13_split_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part15_split_flat_2",
                     (
                         "max(0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_flat_2 == 1"
                         " and D * S > 0 and D * S % 2 == 1"
                         " else gcd(16, D * S, stride3.total_3_last, stride2.partial_sum_2_split_flat_2), 1)"
                     ),
                 ),
-                ("estimate.part12_split_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
+                ("estimate.part16_split_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
-                    "estimate.part13_split_flat_2",
+                    "estimate.part17_split_flat_2",
                     (
-                        "max(min(min(estimate.part11_split_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
+                        "max(min(min(estimate.part15_split_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
                         " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
-                        " else 1, tile.b_2), min(min(estimate.part11_split_flat_2"
-                        " if estimate.part12_split_flat_2 < 16 else estimate.part12_split_flat_2, 16, 4)"
+                        " else 1, tile.b_2), min(min(estimate.part15_split_flat_2"
+                        " if estimate.part16_split_flat_2 < 16 else estimate.part16_split_flat_2, 16, 4)"
                         " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
                     ),
                 ),
                 (
-                    "estimate.part14_split_flat_2",
+                    "estimate.part18_split_flat_2",
                     (
-                        "max(min(estimate.part13_split_flat_2, max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2) //"
+                        "max(min(estimate.part17_split_flat_2, tile.b_2 * tile.d_n_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part15_split_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part14_split_flat_2))",
-                ),
-                (
-                    "estimate.part16_split_flat_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_split_flat_2, tile.b_2))",
-                ),
-                (
-                    "estimate.part17_split_flat_2",
-                    "cdiv(tile.b_2, estimate.part15_split_flat_2) * cdiv(tile.t_2, estimate.part16_split_flat_2)",
-                ),
-                (
-                    "estimate.part18_split_flat_2",
-                    (
-                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_n_2, estimate.part14_split_flat_2)))"
-                    ),
-                ),
-                (
                     "estimate.part19_split_flat_2",
-                    "float(estimate.part18_split_flat_2 * cdiv(tile.b_2, estimate.part15_split_flat_2))",
+                    "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part18_split_flat_2, tile.d_n_2))",
                 ),
                 (
                     "estimate.part20_split_flat_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(float(estimate.part17_split_flat_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (1.0 if estimate.part13_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19_split_flat_2 + estimate.part19_split_flat_2 + fitted.nest_registers *"
-                        " estimate.part19_split_flat_2), 0.0 + fitted.nest_registers *"
-                        " float(estimate.part18_split_flat_2))"
-                    ),
+                    "min(min(estimate.part13_split_flat_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part21_split_flat_2",
                     (
-                        "min(min(estimate.part20_split_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
+                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.d_n_2, estimate.part18_split_flat_2)))"
                     ),
                 ),
                 (
                     "estimate.part22_split_flat_2",
-                    "cdiv(cdiv(B, tile.b_2), split.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)",
+                    "float(estimate.part21_split_flat_2 * cdiv(tile.b_2, estimate.part19_split_flat_2))",
                 ),
                 (
                     "estimate.part23_split_flat_2",
                     (
-                        "(0.0 + float(estimate.part5_split_flat_2) *"
-                        " (0.0 + estimate.part9_split_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_flat_2"
-                        " if stride3.total_3_last == 1 else 1.0), estimate.part7_split_flat_2"
-                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part10_split_flat_2 *"
-                        " (0.0 + 1.0 * estimate.part7_split_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7_split_flat_2"
-                        " if stride1.partial_sum_2_split_flat_2 == 1 else 1.0) * 4.0))) + 1.0 *"
-                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20_split_flat_2 - estimate.part21_split_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part22_split_flat_2, cdiv(cdiv(B, tile.b_2), split.b_2),"
-                        " estimate.part5_split_flat_2, cdiv(D * S, tile.d_n_2), 1)))) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(0.0 + (1.0 if estimate.part14_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_flat_2)) +"
+                        " (1.0 if estimate.part20_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_flat_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part19_split_flat_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_flat_2)), 0.0 +"
+                        " (1.0 if estimate.part17_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22_split_flat_2 + estimate.part22_split_flat_2 + fitted.nest_registers *"
+                        " estimate.part22_split_flat_2), 0.0 + fitted.nest_registers *"
+                        " float(estimate.part21_split_flat_2))"
                     ),
                 ),
-                ("estimate.part24_split_flat_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
-                ("estimate.part25_split_flat_2", "config.stages_2 if estimate.part14_split_flat_2 > 1 else 1"),
-                ("estimate.part26_split_flat_2", "gcd(16, stride2.partial_sum_2_split_flat_2, D * S)"),
                 (
-                    "estimate.part27_split_flat_2",
+                    "estimate.part24_split_flat_2",
                     (
-                        "min(min(estimate.part11_split_flat_2 if estimate.part26_split_flat_2 < 16"
-                        " else estimate.part26_split_flat_2, 16, 4) if stride1.partial_sum_2_split_flat_2 == 1"
+                        "min(min(estimate.part23_split_flat_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part25_split_flat_2",
+                    (
+                        "(0.0 + estimate.part5_split_flat_2 *"
+                        " (0.0 + estimate.part7_split_flat_2 * 1.0 / 1.0 + estimate.part7_split_flat_2 *"
+                        " fitted.nest_l1_hit / 1.0) + float(estimate.part8_split_flat_2) *"
+                        " (0.0 + estimate.part11_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_split_flat_2"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part10_split_flat_2"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part12_split_flat_2 *"
+                        " (0.0 + 1.0 * estimate.part10_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10_split_flat_2"
+                        " if stride1.partial_sum_2_split_flat_2 == 1 else 1.0) * 4.0))) + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_split_flat_2 - estimate.part24_split_flat_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part8_split_flat_2,"
+                        " cdiv(D * S, tile.d_n_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_flat_2))"
+                    ),
+                ),
+                ("estimate.part27_split_flat_2", "config.stages_2 if estimate.part18_split_flat_2 > 1 else 1"),
+                ("estimate.part28_split_flat_2", "gcd(16, stride2.partial_sum_2_split_flat_2, D * S)"),
+                (
+                    "estimate.part29_split_flat_2",
+                    (
+                        "min(min(estimate.part15_split_flat_2 if estimate.part28_split_flat_2 < 16"
+                        " else estimate.part28_split_flat_2, 16, 4) if stride1.partial_sum_2_split_flat_2 == 1"
                         " else 1, tile.d_n_2)"
                     ),
                 ),
                 (
-                    "estimate.part28_split_flat_2",
+                    "estimate.part30_split_flat_2",
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part18_split_flat_2, tile.d_n_2))",
+                ),
+                (
+                    "estimate.part31_split_flat_2",
                     (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part14_split_flat_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part14_split_flat_2, tile.b_2))"
+                        "fitted.nest_shuffle * log2(float(estimate.part30_split_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part19_split_flat_2 > estimate.part30_split_flat_2"
+                        " else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part29_split_flat_2",
+                    "estimate.part32_split_flat_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part22_split_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part17_split_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part24_split_flat_2 *"
-                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " float(estimate.part5_split_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part18_split_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part15_split_flat_2) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18_split_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part15_split_flat_2), estimate.part13_split_flat_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part25_split_flat_2 > 1"
-                        " else 0.0))) + estimate.part10_split_flat_2 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_flat_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part19_split_flat_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part19_split_flat_2),"
+                        " estimate.part14_split_flat_2)) +"
+                        " (0.0 if min(estimate.part14_split_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) =="
+                        " 0 else estimate.part26_split_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part19_split_flat_2),"
+                        " estimate.part20_split_flat_2)) +"
+                        " (0.0 if min(estimate.part20_split_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) =="
+                        " 0 else estimate.part26_split_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_split_flat_2 > 1"
+                        " else 0.0))) + float(estimate.part8_split_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part21_split_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part19_split_flat_2) * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part21_split_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part19_split_flat_2), estimate.part17_split_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part27_split_flat_2 > 1"
+                        " else 0.0))) + estimate.part12_split_flat_2 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18_split_flat_2,"
-                        " estimate.part27_split_flat_2)) +"
-                        " (0.0 if min(estimate.part27_split_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part14_split_flat_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_split_flat_2)))"
-                        " / 1.0) + (0.0 + float(estimate.part18_split_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part14_split_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part15_split_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part14_split_flat_2)) else 0.0)) * 1.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21_split_flat_2,"
+                        " estimate.part29_split_flat_2)) +"
+                        " (0.0 if min(estimate.part29_split_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part18_split_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_split_flat_2)))"
+                        " / 1.0) + (0.0 + float(estimate.part21_split_flat_2) * estimate.part31_split_flat_2 * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
                         " (fitted.nest_access * 1.0 + (0.0"
                         " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part28_split_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part15_split_flat_2 * estimate.part16_split_flat_2 >"
-                        " estimate.part28_split_flat_2 else 0.0)) * 1.0) + 0.0))"
+                        " (0.0 + 1.0 * estimate.part31_split_flat_2 * 1.0) + 0.0))"
                     ),
                 ),
-                (
-                    "estimate.part30_split_flat_2",
-                    (
-                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part29_split_flat_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part31_split_flat_2",
-                    (
-                        "max(estimate.part4_split_flat_2 /"
-                        " max(min(min(min(rate.registers / estimate.part21_split_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, float(estimate.part25_split_flat_2 - 1) * (0.0 + estimate.part9_split_flat_2)),"
-                        " 1.0)), 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
-                    ),
-                ),
-                ("estimate.part32_split_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part33_split_flat_2",
                     (
-                        "0.0 + float(estimate.part22_split_flat_2) * (0.0 / estimate.part32_split_flat_2) +"
-                        " estimate.part24_split_flat_2 * (0.0 / estimate.part32_split_flat_2) +"
-                        " float(estimate.part5_split_flat_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part25_split_flat_2 - 1)))) +"
-                        " estimate.part10_split_flat_2 * (0.0 / estimate.part32_split_flat_2) + 1.0 *"
-                        " (0.0 / estimate.part32_split_flat_2)"
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part32_split_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part34_split_flat_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part35_split_flat_2", "fit(D * S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
                 (
-                    "estimate.part36_split_flat_2",
-                    "fit(8, next_power_of_2(split.b_2) * estimate.part35_split_flat_2 // 512)",
+                    "estimate.part34_split_flat_2",
+                    (
+                        "max(estimate.part4_split_flat_2 /"
+                        " max(min(min(min(rate.registers / estimate.part24_split_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part27_split_flat_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part6_split_flat_2 * 4.0 + 1.0 * estimate.part6_split_flat_2 * 4.0),"
+                        " float(estimate.part27_split_flat_2 - 1) * (0.0 + estimate.part11_split_flat_2)), 0.0),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
                 ),
-                ("estimate.part37_split_flat_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
-                ("estimate.part38_split_flat_2", "float(D * S * 4)"),
-                ("estimate.part39_split_flat_2", "cdiv(tiles(D * S, estimate.part35_split_flat_2), gpu.sms)"),
-                ("estimate.part40_split_flat_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                (
+                    "estimate.part35_split_flat_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_split_flat_2 - 1)))",
+                ),
+                ("estimate.part36_split_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part37_split_flat_2",
+                    (
+                        "0.0 + estimate.part5_split_flat_2 * estimate.part35_split_flat_2 +"
+                        " float(estimate.part8_split_flat_2) * estimate.part35_split_flat_2 +"
+                        " estimate.part12_split_flat_2 * (0.0 / estimate.part36_split_flat_2) + 1.0 *"
+                        " (0.0 / estimate.part36_split_flat_2)"
+                    ),
+                ),
+                ("estimate.part38_split_flat_2", "0.0 + log2(float(estimate.part19_split_flat_2)) * 1.0"),
+                ("estimate.part39_split_flat_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part40_split_flat_2", "fit(D * S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
                 (
                     "estimate.part41_split_flat_2",
-                    "estimate.part6_split_flat_2 / float(cdiv(max(D * S, 1), estimate.part35_split_flat_2))",
+                    "fit(8, next_power_of_2(split.b_2) * estimate.part40_split_flat_2 // 512)",
                 ),
-                ("estimate.part42_split_flat_2", "1.0 * estimate.part41_split_flat_2 * float(max(split.b_2, 1)) * 4.0"),
+                ("estimate.part42_split_flat_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part43_split_flat_2", "float(D * S * 4)"),
+                ("estimate.part44_split_flat_2", "cdiv(tiles(D * S, estimate.part40_split_flat_2), gpu.sms)"),
+                ("estimate.part45_split_flat_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
                 (
-                    "estimate.part43_split_flat_2",
+                    "estimate.part46_split_flat_2",
+                    "estimate.part9_split_flat_2 / float(cdiv(max(D * S, 1), estimate.part40_split_flat_2))",
+                ),
+                ("estimate.part47_split_flat_2", "1.0 * estimate.part46_split_flat_2 * float(max(split.b_2, 1)) * 4.0"),
+                (
+                    "estimate.part48_split_flat_2",
                     (
                         "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
                         " if stride1.partial_sum_split_flat_2 == 1 else 1, next_power_of_2(split.b_2))"
                     ),
                 ),
                 (
-                    "estimate.part44_split_flat_2",
+                    "estimate.part49_split_flat_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_2_split_flat_2, split.b_2) < 16"
                         " else gcd(16, stride1.partial_sum_2_split_flat_2, split.b_2), 16, 4)"
                         " if stride2.partial_sum_2_split_flat_2 == 1 else 1, next_power_of_2(split.b_2)),"
-                        " min(min(1 if estimate.part26_split_flat_2 < 16 else estimate.part26_split_flat_2, 16, 4)"
-                        " if stride1.partial_sum_2_split_flat_2 == 1 else 1, estimate.part35_split_flat_2))"
+                        " min(min(1 if estimate.part28_split_flat_2 < 16 else estimate.part28_split_flat_2, 16, 4)"
+                        " if stride1.partial_sum_2_split_flat_2 == 1 else 1, estimate.part40_split_flat_2))"
                     ),
                 ),
-                (
-                    "estimate.part45_split_flat_2",
-                    (
-                        "max(min(estimate.part44_split_flat_2, next_power_of_2(split.b_2) *"
-                        " estimate.part35_split_flat_2 // (estimate.part36_split_flat_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part46_split_flat_2",
-                    (
-                        "min(next_power_of_2(split.b_2), cdiv(estimate.part36_split_flat_2 * gpu.warp_size *"
-                        " estimate.part45_split_flat_2, estimate.part35_split_flat_2))"
-                    ),
-                ),
-                (
-                    "estimate.part47_split_flat_2",
-                    (
-                        "cdiv(estimate.part35_split_flat_2,"
-                        " min(estimate.part36_split_flat_2 * gpu.warp_size,"
-                        " cdiv(estimate.part35_split_flat_2, estimate.part45_split_flat_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part48_split_flat_2",
-                    "estimate.part47_split_flat_2 * cdiv(next_power_of_2(split.b_2), estimate.part46_split_flat_2)",
-                ),
-                ("estimate.part49_split_flat_2", "min(1 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)"),
                 (
                     "estimate.part50_split_flat_2",
-                    "min(estimate.part49_split_flat_2 if stride1.log_rate == 1 else 1, estimate.part35_split_flat_2)",
+                    (
+                        "max(min(estimate.part49_split_flat_2, next_power_of_2(split.b_2) *"
+                        " estimate.part40_split_flat_2 // (estimate.part41_split_flat_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part51_split_flat_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part43_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(next_power_of_2(split.b_2), estimate.part46_split_flat_2)) +"
-                        " (1.0 if estimate.part44_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part48_split_flat_2) +"
-                        " (1.0 if estimate.part50_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_split_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part46_split_flat_2),"
-                        " estimate.part48_split_flat_2, estimate.part47_split_flat_2))) + 1.0"
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part41_split_flat_2 * gpu.warp_size *"
+                        " estimate.part50_split_flat_2, estimate.part40_split_flat_2))"
                     ),
                 ),
                 (
                     "estimate.part52_split_flat_2",
                     (
-                        "min(min(estimate.part51_split_flat_2, 255.0), rate.registers /"
-                        " float(estimate.part36_split_flat_2 * gpu.warp_size))"
+                        "cdiv(estimate.part40_split_flat_2,"
+                        " min(estimate.part41_split_flat_2 * gpu.warp_size,"
+                        " cdiv(estimate.part40_split_flat_2, estimate.part50_split_flat_2)))"
                     ),
                 ),
                 (
                     "estimate.part53_split_flat_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part40_split_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
-                        " if stride1.partial_sum_split_flat_2 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part42_split_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.b_2, 1))"
-                        " if stride2.partial_sum_2_split_flat_2 == 1 else 1.0), estimate.part41_split_flat_2 *"
-                        " (float(max(split.b_2, 1)) if estimate.part41_split_flat_2 >="
-                        " float(stride2.partial_sum_2_split_flat_2) else 1.0)"
-                        " if stride1.partial_sum_2_split_flat_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part41_split_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part41_split_flat_2"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part41_split_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part41_split_flat_2"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part51_split_flat_2 - estimate.part52_split_flat_2) *"
-                        " float(estimate.part36_split_flat_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
+                    "estimate.part52_split_flat_2 * cdiv(next_power_of_2(split.b_2), estimate.part51_split_flat_2)",
                 ),
-                (
-                    "estimate.part54_split_flat_2",
-                    "float(estimate.part39_split_flat_2) * estimate.part53_split_flat_2 / rate.clock",
-                ),
+                ("estimate.part54_split_flat_2", "min(1 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)"),
                 (
                     "estimate.part55_split_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47_split_flat_2)",
+                    "min(estimate.part54_split_flat_2 if stride1.log_rate == 1 else 1, estimate.part40_split_flat_2)",
                 ),
                 (
                     "estimate.part56_split_flat_2",
-                    "min(estimate.part49_split_flat_2 if stride1.dlog_rate == 1 else 1, estimate.part35_split_flat_2)",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part48_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part51_split_flat_2)) +"
+                        " (1.0 if estimate.part49_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_split_flat_2) +"
+                        " (1.0 if estimate.part55_split_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52_split_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part51_split_flat_2),"
+                        " estimate.part53_split_flat_2, estimate.part52_split_flat_2))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part57_split_flat_2",
                     (
-                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part45_split_flat_2,"
-                        " estimate.part35_split_flat_2))"
+                        "min(min(estimate.part56_split_flat_2, 255.0), rate.registers /"
+                        " float(estimate.part41_split_flat_2 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part58_split_flat_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part57_split_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part46_split_flat_2 > estimate.part57_split_flat_2"
-                        " else 0.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part45_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_split_flat_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part47_split_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.b_2, 1))"
+                        " if stride2.partial_sum_2_split_flat_2 == 1 else 1.0), estimate.part46_split_flat_2 *"
+                        " (float(max(split.b_2, 1)) if estimate.part46_split_flat_2 >="
+                        " float(stride2.partial_sum_2_split_flat_2) else 1.0)"
+                        " if stride1.partial_sum_2_split_flat_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
+                        " estimate.part46_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part46_split_flat_2"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part46_split_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part46_split_flat_2"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part56_split_flat_2 - estimate.part57_split_flat_2) *"
+                        " float(estimate.part41_split_flat_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part59_split_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part47_split_flat_2 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1 +"
-                        " cdiv(next_power_of_2(split.b_2), estimate.part46_split_flat_2) * 3 +"
-                        " estimate.part48_split_flat_2 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.b_2),"
-                        " estimate.part46_split_flat_2), estimate.part43_split_flat_2)) +"
-                        " (0.0 if min(estimate.part43_split_flat_2,"
-                        " cdiv(next_power_of_2(split.b_2), estimate.part36_split_flat_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(next_power_of_2(split.b_2), estimate.part46_split_flat_2)))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part48_split_flat_2, estimate.part44_split_flat_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part47_split_flat_2,"
-                        " estimate.part50_split_flat_2)) +"
-                        " (0.0 if min(estimate.part50_split_flat_2,"
-                        " cdiv(estimate.part35_split_flat_2, estimate.part36_split_flat_2 * gpu.warp_size)) =="
-                        " estimate.part45_split_flat_2 else estimate.part55_split_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part47_split_flat_2,"
-                        " estimate.part56_split_flat_2)) +"
-                        " (0.0 if min(estimate.part56_split_flat_2,"
-                        " cdiv(estimate.part35_split_flat_2, estimate.part36_split_flat_2 * gpu.warp_size)) =="
-                        " estimate.part45_split_flat_2 else estimate.part55_split_flat_2)) / 1.0"
-                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part58_split_flat_2 * 1.0 +"
-                        " float(estimate.part47_split_flat_2) * estimate.part58_split_flat_2 * 1.0) + 0.0))"
-                    ),
+                    "float(estimate.part44_split_flat_2) * estimate.part58_split_flat_2 / rate.clock",
                 ),
                 (
                     "estimate.part60_split_flat_2",
-                    (
-                        "float(estimate.part39_split_flat_2 * estimate.part36_split_flat_2 * gpu.warp_size) *"
-                        " estimate.part59_split_flat_2 / rate.lanes / rate.clock"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_split_flat_2)",
                 ),
                 (
                     "estimate.part61_split_flat_2",
+                    "min(estimate.part54_split_flat_2 if stride1.dlog_rate == 1 else 1, estimate.part40_split_flat_2)",
+                ),
+                (
+                    "estimate.part62_split_flat_2",
                     (
-                        "max(float(estimate.part39_split_flat_2) /"
-                        " max(min(min(min(rate.registers / estimate.part52_split_flat_2, rate.threads) /"
-                        " float(estimate.part36_split_flat_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part40_split_flat_2 + estimate.part42_split_flat_2 + 1.0 *"
-                        " estimate.part41_split_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part50_split_flat_2,"
+                        " estimate.part40_split_flat_2))"
                     ),
                 ),
-                ("estimate.part62_split_flat_2", "0.0 + 1.0 * (1.0 / estimate.part32_split_flat_2)"),
                 (
                     "estimate.part63_split_flat_2",
-                    "float(tiles(D * S, estimate.part35_split_flat_2)) * fitted.nest_dispatch / rate.clock",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part62_split_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part51_split_flat_2 > estimate.part62_split_flat_2"
+                        " else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part64_split_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part52_split_flat_2 *"
+                        " (1 + (11 if want_dlog_rate else 0)) + 1 +"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part51_split_flat_2) * 3 +"
+                        " estimate.part53_split_flat_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(split.b_2),"
+                        " estimate.part51_split_flat_2), estimate.part48_split_flat_2)) +"
+                        " (0.0 if min(estimate.part48_split_flat_2,"
+                        " cdiv(next_power_of_2(split.b_2), estimate.part41_split_flat_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part51_split_flat_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part53_split_flat_2, estimate.part49_split_flat_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52_split_flat_2,"
+                        " estimate.part55_split_flat_2)) +"
+                        " (0.0 if min(estimate.part55_split_flat_2,"
+                        " cdiv(estimate.part40_split_flat_2, estimate.part41_split_flat_2 * gpu.warp_size)) =="
+                        " estimate.part50_split_flat_2 else estimate.part60_split_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part52_split_flat_2,"
+                        " estimate.part61_split_flat_2)) +"
+                        " (0.0 if min(estimate.part61_split_flat_2,"
+                        " cdiv(estimate.part40_split_flat_2, estimate.part41_split_flat_2 * gpu.warp_size)) =="
+                        " estimate.part50_split_flat_2 else estimate.part60_split_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part63_split_flat_2 * 1.0 +"
+                        " float(estimate.part52_split_flat_2) * estimate.part63_split_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part65_split_flat_2",
+                    (
+                        "float(estimate.part44_split_flat_2 * estimate.part41_split_flat_2 * gpu.warp_size) *"
+                        " estimate.part64_split_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part66_split_flat_2",
+                    (
+                        "max(float(estimate.part44_split_flat_2) /"
+                        " max(min(min(min(rate.registers / estimate.part57_split_flat_2, rate.threads) /"
+                        " float(estimate.part41_split_flat_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part45_split_flat_2 + estimate.part47_split_flat_2 + 1.0 *"
+                        " estimate.part46_split_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part67_split_flat_2", "0.0 + 1.0 * (1.0 / estimate.part36_split_flat_2)"),
+                (
+                    "estimate.part68_split_flat_2",
+                    "float(tiles(D * S, estimate.part40_split_flat_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -5298,212 +6166,235 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("launch.elements_row_flat_2", "max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_n_2)"),
+                ("launch.elements_row_flat_2", "next_power_of_2(B) * tile.d_n_2"),
                 ("estimate.part0_row_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part1_row_flat_2", "float(D * S * 4)"),
                 ("estimate.part2_row_flat_2", "cdiv(tiles(D * S, tile.d_n_2), gpu.sms)"),
-                ("estimate.part3_row_flat_2", "float(max(D * S, 1)) / float(cdiv(max(D * S, 1), tile.d_n_2))"),
-                ("estimate.part4_row_flat_2", "1.0 * estimate.part3_row_flat_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part3_row_flat_2", "1.0 * float(max(B, 1)) * 4.0"),
                 (
-                    "estimate.part5_row_flat_2",
+                    "estimate.part4_row_flat_2",
                     (
-                        "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
-                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                        " else gcd(16, D * S, stride3.total_3_last), 1)"
+                        "estimate.part3_row_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
                     ),
                 ),
-                ("estimate.part6_row_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
-                (
-                    "estimate.part7_row_flat_2",
-                    (
-                        "max(min(min(estimate.part5_row_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
-                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
-                        " else 1, next_power_of_2(B)), min(min(estimate.part5_row_flat_2"
-                        " if estimate.part6_row_flat_2 < 16 else estimate.part6_row_flat_2, 16, 4)"
-                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
-                    ),
-                ),
+                ("estimate.part5_row_flat_2", "float(max(D * S, 1)) / float(cdiv(max(D * S, 1), tile.d_n_2))"),
+                ("estimate.part6_row_flat_2", "1.0 * estimate.part5_row_flat_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part7_row_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part8_row_flat_2",
-                    (
-                        "max(min(estimate.part7_row_flat_2,"
-                        " max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
+                    "min(min(estimate.part7_row_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
                     "estimate.part9_row_flat_2",
                     (
-                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_n_2, estimate.part8_row_flat_2)))"
+                        "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
+                        " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
+                        " else gcd(16, D * S, stride3.total_3_last), 1)"
                     ),
                 ),
-                (
-                    "estimate.part10_row_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part8_row_flat_2))",
-                ),
+                ("estimate.part10_row_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
                     "estimate.part11_row_flat_2",
-                    "estimate.part9_row_flat_2 * cdiv(next_power_of_2(B), estimate.part10_row_flat_2)",
+                    (
+                        "max(min(min(estimate.part9_row_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
+                        " else 1, next_power_of_2(B)), min(min(estimate.part9_row_flat_2"
+                        " if estimate.part10_row_flat_2 < 16 else estimate.part10_row_flat_2, 16, 4)"
+                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
+                    ),
                 ),
                 (
                     "estimate.part12_row_flat_2",
-                    "min(estimate.part5_row_flat_2 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)",
+                    (
+                        "max(min(estimate.part11_row_flat_2, next_power_of_2(B) * tile.d_n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part13_row_flat_2",
-                    "min(estimate.part12_row_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
+                    (
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part12_row_flat_2,"
+                        " tile.d_n_2))"
+                    ),
                 ),
                 (
                     "estimate.part14_row_flat_2",
-                    (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part8_row_flat_2,"
-                        " next_power_of_2(B)))"
-                    ),
+                    "min(min(estimate.part7_row_flat_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
                     "estimate.part15_row_flat_2",
-                    "cdiv(next_power_of_2(B), estimate.part10_row_flat_2) * cdiv(tile.t_2, estimate.part14_row_flat_2)",
+                    (
+                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.d_n_2, estimate.part12_row_flat_2)))"
+                    ),
                 ),
                 (
                     "estimate.part16_row_flat_2",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part7_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part11_row_flat_2) +"
-                        " (1.0 if estimate.part13_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part9_row_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part11_row_flat_2, estimate.part9_row_flat_2))) +"
-                        " (float(estimate.part15_row_flat_2) + fitted.nest_registers * 1.0)"
-                    ),
+                    "estimate.part15_row_flat_2 * cdiv(next_power_of_2(B), estimate.part13_row_flat_2)",
                 ),
                 (
                     "estimate.part17_row_flat_2",
-                    (
-                        "min(min(estimate.part16_row_flat_2, 255.0), rate.registers /"
-                        " float(config.warps_2 * gpu.warp_size))"
-                    ),
+                    "min(estimate.part9_row_flat_2 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)",
                 ),
-                ("estimate.part18_row_flat_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                (
+                    "estimate.part18_row_flat_2",
+                    "min(estimate.part17_row_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
+                ),
                 (
                     "estimate.part19_row_flat_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4_row_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(B, 1))"
-                        " if stride3.total_3_last == 1 else 1.0), estimate.part3_row_flat_2"
-                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3_row_flat_2"
-                        " * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part3_row_flat_2 if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part3_row_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3_row_flat_2"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part16_row_flat_2 - estimate.part17_row_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part18_row_flat_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part8_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part13_row_flat_2)) +"
+                        " (1.0 if estimate.part14_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part13_row_flat_2)) +"
+                        " (1.0 if estimate.part11_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_row_flat_2) +"
+                        " (1.0 if estimate.part18_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part15_row_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(B), estimate.part13_row_flat_2), estimate.part16_row_flat_2,"
+                        " estimate.part15_row_flat_2))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part20_row_flat_2",
-                    "float(estimate.part2_row_flat_2) * estimate.part19_row_flat_2 / rate.clock",
+                    (
+                        "min(min(estimate.part19_row_flat_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part21_row_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_row_flat_2)",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4_row_flat_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part4_row_flat_2 * fitted.nest_l1_hit / 1.0 + estimate.part6_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part5_row_flat_2"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part5_row_flat_2"
+                        " * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part5_row_flat_2 if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part5_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_row_flat_2"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part19_row_flat_2 - estimate.part20_row_flat_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
                 (
                     "estimate.part22_row_flat_2",
-                    "min(estimate.part12_row_flat_2 if stride1.dlog_rate == 1 else 1, tile.d_n_2)",
+                    "float(estimate.part2_row_flat_2) * estimate.part21_row_flat_2 / rate.clock",
                 ),
-                (
-                    "estimate.part23_row_flat_2",
-                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part8_row_flat_2))",
-                ),
+                ("estimate.part23_row_flat_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part24_row_flat_2",
                     (
-                        "estimate.part23_row_flat_2 * min(tile.t_2,"
-                        " cdiv(gpu.warp_size * estimate.part8_row_flat_2, next_power_of_2(B)))"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part13_row_flat_2))"
                     ),
                 ),
                 (
                     "estimate.part25_row_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part18_row_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part15_row_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9_row_flat_2 * (1 + (11 if want_dlog_rate else 0)) +"
-                        " 1 + estimate.part11_row_flat_2 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part11_row_flat_2,"
-                        " estimate.part7_row_flat_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part9_row_flat_2, estimate.part13_row_flat_2)) +"
-                        " (0.0 if min(estimate.part13_row_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part8_row_flat_2 else estimate.part21_row_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part9_row_flat_2, estimate.part22_row_flat_2)) +"
-                        " (0.0 if min(estimate.part22_row_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part8_row_flat_2 else estimate.part21_row_flat_2)) / 1.0 if want_dlog_rate"
-                        " else 0.0)) + (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part24_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part10_row_flat_2 * estimate.part14_row_flat_2 >"
-                        " estimate.part24_row_flat_2 else 0.0)) * 1.0 + float(estimate.part9_row_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part23_row_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part10_row_flat_2 > estimate.part23_row_flat_2"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15_row_flat_2)",
                 ),
                 (
                     "estimate.part26_row_flat_2",
-                    (
-                        "float(estimate.part2_row_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part25_row_flat_2 / rate.lanes / rate.clock"
-                    ),
+                    "min(estimate.part17_row_flat_2 if stride1.dlog_rate == 1 else 1, tile.d_n_2)",
                 ),
                 (
                     "estimate.part27_row_flat_2",
+                    "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part12_row_flat_2, tile.d_n_2))",
+                ),
+                (
+                    "estimate.part28_row_flat_2",
                     (
-                        "max(float(estimate.part2_row_flat_2) /"
-                        " max(min(min(min(rate.registers / estimate.part17_row_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, 0.0 * (0.0 + estimate.part4_row_flat_2 + 1.0 * estimate.part3_row_flat_2 *"
-                        " 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part27_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part13_row_flat_2 > estimate.part27_row_flat_2"
+                        " else 0.0)"
                     ),
                 ),
-                ("estimate.part28_row_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part29_row_flat_2",
                     (
-                        "0.0 + float(estimate.part18_row_flat_2) * (0.0 / estimate.part28_row_flat_2) + 1.0 *"
-                        " (1.0 / estimate.part28_row_flat_2)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part15_row_flat_2 * (1 + (11 if want_dlog_rate else 0))"
+                        " + 1 + cdiv(next_power_of_2(B), estimate.part13_row_flat_2) * 7 + estimate.part16_row_flat_2"
+                        " * 3) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(next_power_of_2(B), estimate.part13_row_flat_2), estimate.part8_row_flat_2))"
+                        " + (0.0 if min(estimate.part8_row_flat_2, estimate.part23_row_flat_2) == 0"
+                        " else estimate.part24_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part13_row_flat_2),"
+                        " estimate.part14_row_flat_2)) + (0.0"
+                        " if min(estimate.part14_row_flat_2, estimate.part23_row_flat_2) == 0"
+                        " else estimate.part24_row_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part16_row_flat_2, estimate.part11_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part15_row_flat_2, estimate.part18_row_flat_2)) +"
+                        " (0.0 if min(estimate.part18_row_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part12_row_flat_2 else estimate.part25_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15_row_flat_2, estimate.part26_row_flat_2)) +"
+                        " (0.0 if min(estimate.part26_row_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part12_row_flat_2 else estimate.part25_row_flat_2)) / 1.0 if want_dlog_rate"
+                        " else 0.0)) + (0.0 + 1.0 * estimate.part28_row_flat_2 * 1.0 +"
+                        " float(estimate.part15_row_flat_2) * estimate.part28_row_flat_2 * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part30_row_flat_2", "float(tiles(D * S, tile.d_n_2)) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_looped_flat_2", "max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2)"),
+                (
+                    "estimate.part30_row_flat_2",
+                    (
+                        "float(estimate.part2_row_flat_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part29_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part31_row_flat_2",
+                    (
+                        "max(float(estimate.part2_row_flat_2) /"
+                        " max(min(min(min(rate.registers / estimate.part20_row_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part3_row_flat_2 + estimate.part3_row_flat_2 +"
+                        " estimate.part6_row_flat_2 + 1.0 * estimate.part5_row_flat_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part32_row_flat_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part33_row_flat_2", "float(tiles(D * S, tile.d_n_2)) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_looped_flat_2", "tile.b_2 * tile.d_n_2"),
                 ("estimate.part0_looped_flat_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part1_looped_flat_2", "float(D * S * 4)"),
                 ("estimate.part2_looped_flat_2", "cdiv(tiles(D * S, tile.d_n_2), gpu.sms)"),
-                ("estimate.part3_looped_flat_2", "float(max(D * S, 1)) / float(cdiv(max(D * S, 1), tile.d_n_2))"),
-                ("estimate.part4_looped_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part3_looped_flat_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
-                    "estimate.part5_looped_flat_2",
-                    "1.0 * estimate.part3_looped_flat_2 * estimate.part4_looped_flat_2 * 4.0",
+                    "estimate.part4_looped_flat_2",
+                    (
+                        "1.0 * estimate.part3_looped_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_looped_flat_2 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
                 ),
+                ("estimate.part5_looped_flat_2", "float(max(D * S, 1)) / float(cdiv(max(D * S, 1), tile.d_n_2))"),
                 (
                     "estimate.part6_looped_flat_2",
+                    "1.0 * estimate.part5_looped_flat_2 * estimate.part3_looped_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part7_looped_flat_2",
                     (
                         "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
@@ -5511,91 +6402,95 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part7_looped_flat_2",
-                    "min(estimate.part6_looped_flat_2 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)",
-                ),
-                (
                     "estimate.part8_looped_flat_2",
-                    "min(estimate.part7_looped_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
+                    "min(estimate.part7_looped_flat_2 if gcd(16, D * S) < 16 else gcd(16, D * S), 16, 4)",
                 ),
-                ("estimate.part9_looped_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
-                    "estimate.part10_looped_flat_2",
-                    (
-                        "max(min(min(estimate.part6_looped_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
-                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
-                        " else 1, tile.b_2), min(min(estimate.part6_looped_flat_2"
-                        " if estimate.part9_looped_flat_2 < 16 else estimate.part9_looped_flat_2, 16, 4)"
-                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
-                    ),
+                    "estimate.part9_looped_flat_2",
+                    "min(estimate.part8_looped_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
                 ),
+                ("estimate.part10_looped_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
                     "estimate.part11_looped_flat_2",
                     (
-                        "max(min(estimate.part10_looped_flat_2, max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_n_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part7_looped_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
+                        " else 1, tile.b_2), min(min(estimate.part7_looped_flat_2"
+                        " if estimate.part10_looped_flat_2 < 16 else estimate.part10_looped_flat_2, 16, 4)"
+                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
                     ),
                 ),
                 (
                     "estimate.part12_looped_flat_2",
                     (
-                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
-                        " cdiv(tile.d_n_2, estimate.part11_looped_flat_2)))"
+                        "max(min(estimate.part11_looped_flat_2, tile.b_2 * tile.d_n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part13_looped_flat_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part11_looped_flat_2))",
+                    (
+                        "cdiv(tile.d_n_2, min(config.warps_2 * gpu.warp_size,"
+                        " cdiv(tile.d_n_2, estimate.part12_looped_flat_2)))"
+                    ),
                 ),
-                (
-                    "estimate.part14_looped_flat_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part11_looped_flat_2, tile.b_2))",
-                ),
+                ("estimate.part14_looped_flat_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part15_looped_flat_2",
-                    "cdiv(tile.b_2, estimate.part13_looped_flat_2) * cdiv(tile.t_2, estimate.part14_looped_flat_2)",
+                    "min(min(estimate.part14_looped_flat_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part16_looped_flat_2",
-                    "float(estimate.part12_looped_flat_2 * cdiv(tile.b_2, estimate.part13_looped_flat_2))",
+                    "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part12_looped_flat_2, tile.d_n_2))",
                 ),
                 (
                     "estimate.part17_looped_flat_2",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part8_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part12_looped_flat_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part12_looped_flat_2)) +"
-                        " max(float(estimate.part15_looped_flat_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " (1.0 if estimate.part10_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part16_looped_flat_2 + estimate.part16_looped_flat_2 + fitted.nest_registers *"
-                        " estimate.part16_looped_flat_2)"
-                    ),
+                    "min(min(estimate.part14_looped_flat_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part18_looped_flat_2",
                     (
-                        "min(min(estimate.part17_looped_flat_2, 255.0), rate.registers /"
+                        "16.0 + (0.0 + (1.0 if estimate.part9_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_looped_flat_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13_looped_flat_2)) +"
+                        " (0.0 + (1.0 if estimate.part15_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part16_looped_flat_2)) +"
+                        " (1.0 if estimate.part17_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part16_looped_flat_2)) +"
+                        " (1.0 if estimate.part11_looped_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13_looped_flat_2 * cdiv(tile.b_2, estimate.part16_looped_flat_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part16_looped_flat_2) + estimate.part13_looped_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part16_looped_flat_2)) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.b_2, estimate.part16_looped_flat_2), estimate.part13_looped_flat_2 *"
+                        " cdiv(tile.b_2, estimate.part16_looped_flat_2))))"
+                    ),
+                ),
+                (
+                    "estimate.part19_looped_flat_2",
+                    (
+                        "min(min(estimate.part18_looped_flat_2, 255.0), rate.registers /"
                         " float(config.warps_2 * gpu.warp_size))"
                     ),
                 ),
-                ("estimate.part19_looped_flat_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
                 (
                     "estimate.part20_looped_flat_2",
                     (
                         "(0.0 + float(cdiv(B, tile.b_2)) *"
-                        " (0.0 + estimate.part5_looped_flat_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_looped_flat_2"
-                        " if stride3.total_3_last == 1 else 1.0), estimate.part3_looped_flat_2"
-                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part3_looped_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_looped_flat_2"
+                        " (0.0 + estimate.part4_looped_flat_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part4_looped_flat_2 * fitted.nest_l1_hit / 1.0 + estimate.part6_looped_flat_2"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part3_looped_flat_2 if stride3.total_3_last == 1 else 1.0),"
+                        " estimate.part5_looped_flat_2 if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) +"
+                        " 1.0 * (0.0 + 1.0 * estimate.part5_looped_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5_looped_flat_2"
                         " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part3_looped_flat_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3_looped_flat_2"
+                        " (1.0 * estimate.part5_looped_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5_looped_flat_2"
                         " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part17_looped_flat_2 - estimate.part18_looped_flat_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part19_looped_flat_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part18_looped_flat_2 - estimate.part19_looped_flat_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(B, tile.b_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
@@ -5604,86 +6499,100 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part22_looped_flat_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part12_looped_flat_2)",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(tile.b_2, estimate.part16_looped_flat_2))"
+                    ),
                 ),
-                (
-                    "estimate.part23_looped_flat_2",
-                    "min(estimate.part7_looped_flat_2 if stride1.dlog_rate == 1 else 1, tile.d_n_2)",
-                ),
+                ("estimate.part23_looped_flat_2", "config.stages_2 if estimate.part12_looped_flat_2 > 1 else 1"),
                 (
                     "estimate.part24_looped_flat_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part11_looped_flat_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part11_looped_flat_2, tile.b_2))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_looped_flat_2)",
                 ),
                 (
                     "estimate.part25_looped_flat_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part19_looped_flat_2) *"
-                        " (fitted.nest_issue * float(estimate.part15_looped_flat_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(B, tile.b_2)) *"
-                        " (fitted.nest_issue * float(estimate.part12_looped_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part13_looped_flat_2) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part12_looped_flat_2 *"
-                        " cdiv(tile.b_2, estimate.part13_looped_flat_2), estimate.part10_looped_flat_2)) / 1.0) + 0.0"
-                        " + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12_looped_flat_2 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part12_looped_flat_2,"
-                        " estimate.part8_looped_flat_2)) +"
-                        " (0.0 if min(estimate.part8_looped_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part11_looped_flat_2 else estimate.part22_looped_flat_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part12_looped_flat_2,"
-                        " estimate.part23_looped_flat_2)) +"
-                        " (0.0 if min(estimate.part23_looped_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part11_looped_flat_2 else estimate.part22_looped_flat_2)) / 1.0"
-                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part24_looped_flat_2)) +"
-                        " (fitted.nest_across_warps if estimate.part13_looped_flat_2 * estimate.part14_looped_flat_2 >"
-                        " estimate.part24_looped_flat_2 else 0.0)) * 1.0 + float(estimate.part12_looped_flat_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part11_looped_flat_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part13_looped_flat_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part11_looped_flat_2)) else 0.0)) * 1.0) + 0.0))"
-                    ),
+                    "min(estimate.part8_looped_flat_2 if stride1.dlog_rate == 1 else 1, tile.d_n_2)",
                 ),
                 (
                     "estimate.part26_looped_flat_2",
-                    (
-                        "float(estimate.part2_looped_flat_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part25_looped_flat_2 / rate.lanes / rate.clock"
-                    ),
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part12_looped_flat_2, tile.d_n_2))",
                 ),
                 (
                     "estimate.part27_looped_flat_2",
                     (
-                        "max(float(estimate.part2_looped_flat_2) /"
-                        " max(min(min(min(rate.registers / estimate.part18_looped_flat_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0, 0.0 * (0.0 + estimate.part5_looped_flat_2)), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part3_looped_flat_2 * 4.0)), 1.0)), 32.0), 1.0),"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part26_looped_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part16_looped_flat_2 > estimate.part26_looped_flat_2"
+                        " else 0.0)"
                     ),
                 ),
-                ("estimate.part28_looped_flat_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part28_looped_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part16_looped_flat_2) * 7 +"
+                        " estimate.part13_looped_flat_2 * cdiv(tile.b_2, estimate.part16_looped_flat_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part16_looped_flat_2),"
+                        " estimate.part15_looped_flat_2)) +"
+                        " (0.0 if min(estimate.part15_looped_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part22_looped_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part16_looped_flat_2),"
+                        " estimate.part17_looped_flat_2)) +"
+                        " (0.0 if min(estimate.part17_looped_flat_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part22_looped_flat_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part13_looped_flat_2 * cdiv(tile.b_2, estimate.part16_looped_flat_2),"
+                        " estimate.part11_looped_flat_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0"
+                        " if estimate.part23_looped_flat_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13_looped_flat_2 *"
+                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_looped_flat_2,"
+                        " estimate.part9_looped_flat_2)) +"
+                        " (0.0 if min(estimate.part9_looped_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part12_looped_flat_2 else estimate.part24_looped_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_looped_flat_2,"
+                        " estimate.part25_looped_flat_2)) +"
+                        " (0.0 if min(estimate.part25_looped_flat_2, cdiv(tile.d_n_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part12_looped_flat_2 else estimate.part24_looped_flat_2)) / 1.0"
+                        " if want_dlog_rate else 0.0)) + (0.0 + 1.0 * estimate.part27_looped_flat_2 * 1.0 +"
+                        " float(estimate.part13_looped_flat_2) * estimate.part27_looped_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part29_looped_flat_2",
                     (
-                        "0.0 + float(estimate.part19_looped_flat_2) * (0.0 / estimate.part28_looped_flat_2) +"
-                        " float(cdiv(B, tile.b_2)) * (1.0 / estimate.part28_looped_flat_2) + 1.0 *"
-                        " (1.0 / estimate.part28_looped_flat_2)"
+                        "float(estimate.part2_looped_flat_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part28_looped_flat_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part30_looped_flat_2",
+                    (
+                        "max(float(estimate.part2_looped_flat_2) /"
+                        " max(min(min(min(rate.registers / estimate.part19_looped_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part23_looped_flat_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part3_looped_flat_2 * 4.0 + 1.0 * estimate.part3_looped_flat_2 * 4.0 +"
+                        " estimate.part6_looped_flat_2), 0.0 * (0.0 + 1.0 * estimate.part5_looped_flat_2 * 4.0)),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part31_looped_flat_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23_looped_flat_2 - 1)))) +"
+                        " 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                (
+                    "estimate.part32_looped_flat_2",
                     "float(tiles(D * S, tile.d_n_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("stride1.partial_sum_split_2", "1 if split.b_2 > 1 else 0"),
                 ("stride3.partial_sum_2_split_2", "D * S if split.b_2 > 1 else 0"),
                 ("stride2.partial_sum_2_split_2", "S if D > 1 else 0"),
                 ("stride1.partial_sum_2_split_2", "1 if S > 1 else 0"),
-                ("launch.elements_split_2", "max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2)"),
+                ("launch.elements_split_2", "tile.b_2 * tile.d_2 * tile.n_2"),
                 ("estimate.part0_split_2", "float(B * D * S * 4)"),
                 (
                     "estimate.part1_split_2",
@@ -5695,802 +6604,875 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2_split_2", "float(split.b_2 * D * S * 4)"),
                 ("estimate.part3_split_2", "max(float(split.b_2 * 4), 1.0)"),
                 ("estimate.part4_split_2", "float(cdiv(tiles(split.b_2, 1), gpu.sms))"),
-                ("estimate.part5_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
-                ("estimate.part6_split_2", "estimate.part5_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)"),
-                ("estimate.part7_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part8_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part9_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part5_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
+                ("estimate.part6_split_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
-                    "estimate.part10_split_2",
-                    "1.0 * estimate.part7_split_2 * estimate.part8_split_2 * estimate.part9_split_2 * 4.0",
+                    "estimate.part7_split_2",
+                    (
+                        "1.0 * estimate.part6_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6_split_2 if stride1.cu == 1 else 1.0)"
+                        " * 4.0))"
+                    ),
+                ),
+                ("estimate.part8_split_2", "cdiv(D, tile.d_2) * cdiv(S, tile.n_2)"),
+                ("estimate.part9_split_2", "estimate.part8_split_2 * cdiv(cdiv(B, tile.b_2), split.b_2)"),
+                ("estimate.part10_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part11_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                (
+                    "estimate.part12_split_2",
+                    "1.0 * estimate.part10_split_2 * estimate.part11_split_2 * estimate.part6_split_2 * 4.0",
+                ),
+                ("estimate.part13_split_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part14_split_2",
+                    "min(min(estimate.part13_split_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
-                    "estimate.part11_split_2",
+                    "estimate.part15_split_2",
                     (
                         "gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride3.partial_sum_2_split_2,"
                         " stride2.partial_sum_2_split_2)"
                     ),
                 ),
                 (
-                    "estimate.part12_split_2",
+                    "estimate.part16_split_2",
                     (
                         "max(0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
-                        " and S % 2 == 1 else estimate.part11_split_2 if estimate.part11_split_2 < 16 else 1, 1)"
+                        " and S % 2 == 1 else estimate.part15_split_2 if estimate.part15_split_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part13_split_2",
+                    "estimate.part17_split_2",
                     (
-                        "max(min(min(estimate.part12_split_2"
+                        "max(min(min(estimate.part16_split_2"
                         " if gcd(16, stride2.total_3_last, stride1.total_3_last, B) < 16"
                         " else gcd(16, stride2.total_3_last, stride1.total_3_last, B), 16, 4)"
                         " if stride3.total_3_last == 1 else 1, tile.b_2),"
-                        " min(min(estimate.part12_split_2"
+                        " min(min(estimate.part16_split_2"
                         " if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
                         " else gcd(16, stride3.total_3_last, stride1.total_3_last, D), 16, 4)"
                         " if stride2.total_3_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part12_split_2"
+                        " min(min(estimate.part16_split_2"
                         " if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
                         " else gcd(16, stride3.total_3_last, stride2.total_3_last, S), 16, 4)"
                         " if stride1.total_3_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part14_split_2",
+                    "estimate.part18_split_2",
                     (
-                        "max(min(estimate.part13_split_2, max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) //"
+                        "max(min(estimate.part17_split_2, tile.b_2 * tile.d_2 * tile.n_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part15_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part14_split_2))",
-                ),
-                (
-                    "estimate.part16_split_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_split_2, tile.b_2))",
-                ),
-                (
-                    "estimate.part17_split_2",
-                    "cdiv(tile.b_2, estimate.part15_split_2) * cdiv(tile.t_2, estimate.part16_split_2)",
-                ),
-                (
-                    "estimate.part18_split_2",
+                    "estimate.part19_split_2",
                     (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part14_split_2)))"
-                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part14_split_2, tile.n_2)))"
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part18_split_2, tile.d_2 *"
+                        " tile.n_2))"
                     ),
                 ),
-                ("estimate.part19_split_2", "float(estimate.part18_split_2 * cdiv(tile.b_2, estimate.part15_split_2))"),
                 (
                     "estimate.part20_split_2",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(float(estimate.part17_split_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " fitted.nest_registers * 1.0), 0.0 +"
-                        " (1.0 if estimate.part13_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part19_split_2 + estimate.part19_split_2 + fitted.nest_registers *"
-                        " estimate.part19_split_2), 0.0 + fitted.nest_registers * float(estimate.part18_split_2))"
-                    ),
+                    "min(min(estimate.part13_split_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part21_split_2",
-                    "min(min(estimate.part20_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    (
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part18_split_2)))"
+                        " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part18_split_2, tile.n_2)))"
+                    ),
                 ),
-                ("estimate.part22_split_2", "cdiv(cdiv(B, tile.b_2), split.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                ("estimate.part22_split_2", "float(estimate.part21_split_2 * cdiv(tile.b_2, estimate.part19_split_2))"),
                 (
                     "estimate.part23_split_2",
                     (
-                        "(0.0 + float(estimate.part6_split_2) *"
-                        " (0.0 + estimate.part10_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
-                        " if stride3.total_3_last == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part9_split_2 if estimate.part8_split_2 >= float(stride3.total_3_last) else 1.0)"
-                        " if stride2.total_3_last == 1 else 1.0), estimate.part7_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.total_3_last) else 1.0)"
-                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part5_split_2)"
-                        " * (0.0 + 1.0 * estimate.part7_split_2 * estimate.part8_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_split_2"
-                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part7_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.partial_sum_2_split_2)"
-                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
-                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part20_split_2 - estimate.part21_split_2) * float(config.warps_2 * gpu.warp_size)"
-                        " * float(max(estimate.part22_split_2, cdiv(cdiv(B, tile.b_2), split.b_2),"
-                        " estimate.part6_split_2, estimate.part5_split_2, cdiv(D, tile.d_2), 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (1.0 if estimate.part14_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_2)) +"
+                        " (1.0 if estimate.part20_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part19_split_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part19_split_2)), 0.0 +"
+                        " (1.0 if estimate.part17_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22_split_2 + estimate.part22_split_2 + fitted.nest_registers *"
+                        " estimate.part22_split_2), 0.0 + fitted.nest_registers * float(estimate.part21_split_2)), 0.0"
+                        " + fitted.nest_registers * 1.0)"
                     ),
                 ),
-                ("estimate.part24_split_2", "float(cdiv(cdiv(B, tile.b_2), split.b_2))"),
-                ("estimate.part25_split_2", "fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)"),
-                ("estimate.part26_split_2", "config.stages_2 if estimate.part14_split_2 > 1 else 1"),
                 (
-                    "estimate.part27_split_2",
+                    "estimate.part24_split_2",
+                    "min(min(estimate.part23_split_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25_split_2",
+                    (
+                        "(0.0 + estimate.part5_split_2 * (0.0 + estimate.part7_split_2 * 1.0 / 1.0 +"
+                        " estimate.part7_split_2 * fitted.nest_l1_hit / 1.0) + float(estimate.part9_split_2) *"
+                        " (0.0 + estimate.part12_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part6_split_2"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part11_split_2 *"
+                        " (estimate.part6_split_2 if estimate.part11_split_2 >= float(stride3.total_3_last) else 1.0)"
+                        " if stride2.total_3_last == 1 else 1.0), estimate.part10_split_2 *"
+                        " (estimate.part11_split_2 if estimate.part10_split_2 >= float(stride2.total_3_last) else 1.0)"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part8_split_2)"
+                        " * (0.0 + 1.0 * estimate.part10_split_2 * estimate.part11_split_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_split_2"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part10_split_2 *"
+                        " (estimate.part11_split_2 if estimate.part10_split_2 >= float(stride2.partial_sum_2_split_2)"
+                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0))) + 0.0 + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_store_run / 4.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23_split_2 - estimate.part24_split_2) * float(config.warps_2 * gpu.warp_size)"
+                        " * float(max(cdiv(cdiv(B, tile.b_2), split.b_2), estimate.part9_split_2,"
+                        " estimate.part8_split_2, cdiv(D, tile.d_2), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_split_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part19_split_2))",
+                ),
+                ("estimate.part27_split_2", "config.stages_2 if estimate.part18_split_2 > 1 else 1"),
+                (
+                    "estimate.part28_split_2",
                     "gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D) < 16",
                 ),
                 (
-                    "estimate.part28_split_2",
+                    "estimate.part29_split_2",
                     "gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S) < 16",
                 ),
                 (
-                    "estimate.part29_split_2",
+                    "estimate.part30_split_2",
                     (
-                        "max(min(min(estimate.part12_split_2 if estimate.part27_split_2"
+                        "max(min(min(estimate.part16_split_2 if estimate.part28_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
                         " if stride2.partial_sum_2_split_2 == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part12_split_2 if estimate.part28_split_2"
+                        " min(min(estimate.part16_split_2 if estimate.part29_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S), 16, 4)"
                         " if stride1.partial_sum_2_split_2 == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part30_split_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part14_split_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part14_split_2, tile.b_2))"
-                    ),
-                ),
-                (
                     "estimate.part31_split_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part22_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part17_split_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part24_split_2 * estimate.part25_split_2 +"
-                        " float(estimate.part6_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part18_split_2 * cdiv(tile.b_2, estimate.part15_split_2)"
-                        " * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part18_split_2 * cdiv(tile.b_2, estimate.part15_split_2),"
-                        " estimate.part13_split_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part26_split_2 > 1"
-                        " else 0.0))) + float(estimate.part5_split_2) *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part29_split_2)) +"
-                        " (0.0 if min(estimate.part29_split_2,"
-                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part14_split_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_split_2))) /"
-                        " 1.0) + (0.0 + float(estimate.part18_split_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part14_split_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part15_split_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part14_split_2)) else 0.0)) * 1.0) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) * estimate.part25_split_2 + 1.0 *"
-                        " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * 1.0 + (0.0"
-                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part30_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part15_split_2 * estimate.part16_split_2 >"
-                        " estimate.part30_split_2 else 0.0)) * 1.0) + 0.0))"
-                    ),
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part18_split_2, tile.d_2 * tile.n_2))",
                 ),
                 (
                     "estimate.part32_split_2",
                     (
-                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part31_split_2 / rate.lanes / rate.clock"
+                        "fitted.nest_shuffle * log2(float(estimate.part31_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part19_split_2 > estimate.part31_split_2 else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part33_split_2",
                     (
-                        "max(estimate.part4_split_2 / max(min(min(min(rate.registers / estimate.part21_split_2,"
-                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, float(estimate.part26_split_2 - 1) * (0.0 + estimate.part10_split_2)), 1.0)),"
-                        " 32.0), 1.0), max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                        "fitted.nest_prologue + (0.0 + estimate.part5_split_2 *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part19_split_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part19_split_2),"
+                        " estimate.part14_split_2)) + (0.0"
+                        " if min(estimate.part14_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part26_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part19_split_2),"
+                        " estimate.part20_split_2)) + (0.0"
+                        " if min(estimate.part20_split_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part26_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part27_split_2 > 1"
+                        " else 0.0))) + float(estimate.part9_split_2) *"
+                        " (fitted.nest_issue * float(estimate.part21_split_2 * cdiv(tile.b_2, estimate.part19_split_2)"
+                        " * 3) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part21_split_2 * cdiv(tile.b_2, estimate.part19_split_2),"
+                        " estimate.part17_split_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part27_split_2 > 1"
+                        " else 0.0))) + float(estimate.part8_split_2) *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part30_split_2)) +"
+                        " (0.0 if min(estimate.part30_split_2,"
+                        " cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)) == estimate.part18_split_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_split_2))) /"
+                        " 1.0) + (0.0 + float(estimate.part21_split_2) * estimate.part32_split_2 * 1.0) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * 1.0 + (0.0"
+                        " if min(1, cdiv(1, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * 1.0)) / 1.0) +"
+                        " (0.0 + 1.0 * estimate.part32_split_2 * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part34_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part34_split_2",
+                    (
+                        "float(cdiv(tiles(split.b_2, 1), gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part33_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
                 (
                     "estimate.part35_split_2",
                     (
-                        "0.0 + float(estimate.part22_split_2) * (0.0 / estimate.part34_split_2) +"
-                        " estimate.part24_split_2 * (0.0 / estimate.part34_split_2) + float(estimate.part6_split_2) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part26_split_2 - 1)))) +"
-                        " float(estimate.part5_split_2) * (0.0 / estimate.part34_split_2) + float(cdiv(D, tile.d_2)) *"
-                        " (0.0 / estimate.part34_split_2) + 1.0 * (0.0 / estimate.part34_split_2)"
+                        "max(estimate.part4_split_2 / max(min(min(min(rate.registers / estimate.part24_split_2,"
+                        " rate.threads) / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part27_split_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part6_split_2 * 4.0 + 1.0 * estimate.part6_split_2 * 4.0),"
+                        " float(estimate.part27_split_2 - 1) * (0.0 + estimate.part12_split_2)), 0.0), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part36_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part37_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
-                ("estimate.part38_split_2", "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part37_split_2))"),
                 (
-                    "estimate.part39_split_2",
-                    "next_power_of_2(split.b_2) * estimate.part38_split_2 * estimate.part37_split_2",
+                    "estimate.part36_split_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part27_split_2 - 1)))",
                 ),
-                ("estimate.part40_split_2", "float(fit(8, estimate.part39_split_2 // 512))"),
-                ("estimate.part41_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
-                ("estimate.part42_split_2", "float(D * S * 4)"),
-                ("estimate.part43_split_2", "tiles(D, estimate.part38_split_2) * tiles(S, estimate.part37_split_2)"),
-                ("estimate.part44_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
-                ("estimate.part45_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part37_split_2))"),
-                ("estimate.part46_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part38_split_2))"),
+                ("estimate.part37_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part47_split_2",
-                    "1.0 * estimate.part45_split_2 * estimate.part46_split_2 * float(max(split.b_2, 1)) * 4.0",
+                    "estimate.part38_split_2",
+                    (
+                        "0.0 + estimate.part5_split_2 * estimate.part36_split_2 + float(estimate.part9_split_2) *"
+                        " estimate.part36_split_2 + float(estimate.part8_split_2) * (0.0 / estimate.part37_split_2) +"
+                        " float(cdiv(D, tile.d_2)) * (0.0 / estimate.part37_split_2) + 1.0 *"
+                        " (0.0 / estimate.part37_split_2)"
+                    ),
                 ),
-                ("estimate.part48_split_2", "1.0 * estimate.part45_split_2 * estimate.part46_split_2 * 4.0"),
+                ("estimate.part39_split_2", "0.0 + log2(float(estimate.part19_split_2)) * 1.0"),
+                ("estimate.part40_split_2", "float(tiles(split.b_2, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41_split_2", "fit(S, min(4096 // next_power_of_2(split.b_2), config.merge_2))"),
+                ("estimate.part42_split_2", "fit(D, 4096 // (next_power_of_2(split.b_2) * estimate.part41_split_2))"),
                 (
-                    "estimate.part49_split_2",
+                    "estimate.part43_split_2",
+                    "next_power_of_2(split.b_2) * estimate.part42_split_2 * estimate.part41_split_2",
+                ),
+                ("estimate.part44_split_2", "float(fit(8, estimate.part43_split_2 // 512))"),
+                ("estimate.part45_split_2", "float(min(D * S * split.b_2, split.b_2 * D * S) * 4)"),
+                ("estimate.part46_split_2", "float(D * S * 4)"),
+                ("estimate.part47_split_2", "tiles(D, estimate.part42_split_2) * tiles(S, estimate.part41_split_2)"),
+                ("estimate.part48_split_2", "1.0 * float(max(split.b_2, 1)) * 4.0"),
+                ("estimate.part49_split_2", "float(max(S, 1)) / float(cdiv(max(S, 1), estimate.part41_split_2))"),
+                ("estimate.part50_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part42_split_2))"),
+                (
+                    "estimate.part51_split_2",
+                    "1.0 * estimate.part49_split_2 * estimate.part50_split_2 * float(max(split.b_2, 1)) * 4.0",
+                ),
+                ("estimate.part52_split_2", "1.0 * estimate.part49_split_2 * estimate.part50_split_2 * 4.0"),
+                (
+                    "estimate.part53_split_2",
                     (
                         "min(min(1 if gcd(16, split.b_2) < 16 else gcd(16, split.b_2), 16, 4)"
                         " if stride1.partial_sum_split_2 == 1 else 1, next_power_of_2(split.b_2))"
                     ),
                 ),
-                ("estimate.part50_split_2", "fit(8, estimate.part39_split_2 // 512) * gpu.warp_size"),
+                ("estimate.part54_split_2", "fit(8, estimate.part43_split_2 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part51_split_2",
+                    "estimate.part55_split_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum_2_split_2, stride1.partial_sum_2_split_2,"
                         " split.b_2) < 16 else gcd(16, stride2.partial_sum_2_split_2, stride1.partial_sum_2_split_2,"
                         " split.b_2), 16, 4) if stride3.partial_sum_2_split_2 == 1"
                         " else 1, next_power_of_2(split.b_2)),"
-                        " min(min(1 if estimate.part27_split_2"
-                        " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
-                        " if stride2.partial_sum_2_split_2 == 1 else 1, estimate.part38_split_2),"
                         " min(min(1 if estimate.part28_split_2"
+                        " else gcd(16, stride3.partial_sum_2_split_2, stride1.partial_sum_2_split_2, D), 16, 4)"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1, estimate.part42_split_2),"
+                        " min(min(1 if estimate.part29_split_2"
                         " else gcd(16, stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2, S), 16, 4)"
-                        " if stride1.partial_sum_2_split_2 == 1 else 1, estimate.part37_split_2))"
+                        " if stride1.partial_sum_2_split_2 == 1 else 1, estimate.part41_split_2))"
                     ),
-                ),
-                (
-                    "estimate.part52_split_2",
-                    "max(min(estimate.part51_split_2, estimate.part39_split_2 // estimate.part50_split_2), 1)",
-                ),
-                (
-                    "estimate.part53_split_2",
-                    (
-                        "min(next_power_of_2(split.b_2), cdiv(estimate.part50_split_2 * estimate.part52_split_2,"
-                        " estimate.part38_split_2 * estimate.part37_split_2))"
-                    ),
-                ),
-                (
-                    "estimate.part54_split_2",
-                    (
-                        "cdiv(estimate.part37_split_2, min(estimate.part50_split_2,"
-                        " cdiv(estimate.part37_split_2, estimate.part52_split_2))) *"
-                        " cdiv(estimate.part38_split_2, min(estimate.part38_split_2,"
-                        " cdiv(estimate.part50_split_2 * estimate.part52_split_2, estimate.part37_split_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part55_split_2",
-                    "estimate.part54_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part53_split_2)",
                 ),
                 (
                     "estimate.part56_split_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
-                        " if stride2.log_rate == 1 else 1, estimate.part38_split_2),"
-                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
-                        " if stride1.log_rate == 1 else 1, estimate.part37_split_2))"
-                    ),
+                    "max(min(estimate.part55_split_2, estimate.part43_split_2 // estimate.part54_split_2), 1)",
                 ),
                 (
                     "estimate.part57_split_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part49_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(next_power_of_2(split.b_2), estimate.part53_split_2)) +"
-                        " (1.0 if estimate.part51_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55_split_2) +"
-                        " (1.0 if estimate.part56_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_split_2) + 0.0 + fitted.nest_registers *"
-                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part53_split_2),"
-                        " estimate.part55_split_2, estimate.part54_split_2))) + 1.0"
+                        "min(next_power_of_2(split.b_2), cdiv(estimate.part54_split_2 * estimate.part56_split_2,"
+                        " estimate.part42_split_2 * estimate.part41_split_2))"
                     ),
                 ),
                 (
                     "estimate.part58_split_2",
-                    "min(min(estimate.part57_split_2, 255.0), rate.registers / float(estimate.part50_split_2))",
+                    (
+                        "cdiv(estimate.part41_split_2, min(estimate.part54_split_2,"
+                        " cdiv(estimate.part41_split_2, estimate.part56_split_2))) *"
+                        " cdiv(estimate.part42_split_2, min(estimate.part42_split_2,"
+                        " cdiv(estimate.part54_split_2 * estimate.part56_split_2, estimate.part41_split_2)))"
+                    ),
                 ),
                 (
                     "estimate.part59_split_2",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44_split_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
-                        " if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                        " + estimate.part47_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, float(max(split.b_2, 1)) if stride3.partial_sum_2_split_2 == 1 else 1.0),"
-                        " estimate.part46_split_2 * (float(max(split.b_2, 1))"
-                        " if estimate.part46_split_2 >= float(stride3.partial_sum_2_split_2) else 1.0)"
-                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part45_split_2 *"
-                        " (estimate.part46_split_2 if estimate.part45_split_2 >= float(stride2.partial_sum_2_split_2)"
-                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part48_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part46_split_2 if stride2.log_rate == 1 else 1.0),"
-                        " estimate.part45_split_2 * (estimate.part46_split_2"
-                        " if estimate.part45_split_2 >= float(stride2.log_rate) else 1.0)"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part48_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part46_split_2 if stride2.dlog_rate == 1 else 1.0),"
-                        " estimate.part45_split_2 * (estimate.part46_split_2"
-                        " if estimate.part45_split_2 >= float(stride2.dlog_rate) else 1.0)"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part57_split_2 - estimate.part58_split_2) *"
-                        " float(estimate.part50_split_2) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
+                    "estimate.part58_split_2 * cdiv(next_power_of_2(split.b_2), estimate.part57_split_2)",
                 ),
                 (
                     "estimate.part60_split_2",
-                    "float(cdiv(estimate.part43_split_2, gpu.sms)) * estimate.part59_split_2 / rate.clock",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.log_rate, D) < 16 else gcd(16, stride1.log_rate, D), 16, 4)"
+                        " if stride2.log_rate == 1 else 1, estimate.part42_split_2),"
+                        " min(min(1 if gcd(16, stride2.log_rate, S) < 16 else gcd(16, stride2.log_rate, S), 16, 4)"
+                        " if stride1.log_rate == 1 else 1, estimate.part41_split_2))"
+                    ),
                 ),
                 (
                     "estimate.part61_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part54_split_2)",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part53_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part57_split_2)) +"
+                        " (1.0 if estimate.part55_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59_split_2) +"
+                        " (1.0 if estimate.part60_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58_split_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(cdiv(next_power_of_2(split.b_2), estimate.part57_split_2),"
+                        " estimate.part59_split_2, estimate.part58_split_2))) + 1.0"
+                    ),
                 ),
-                ("estimate.part62_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part63_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                (
+                    "estimate.part62_split_2",
+                    "min(min(estimate.part61_split_2, 255.0), rate.registers / float(estimate.part54_split_2))",
+                ),
+                (
+                    "estimate.part63_split_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part48_split_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(split.b_2, 1))"
+                        " if stride1.partial_sum_split_2 == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if float(split.b_2 * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " + estimate.part51_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, float(max(split.b_2, 1)) if stride3.partial_sum_2_split_2 == 1 else 1.0),"
+                        " estimate.part50_split_2 * (float(max(split.b_2, 1))"
+                        " if estimate.part50_split_2 >= float(stride3.partial_sum_2_split_2) else 1.0)"
+                        " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part49_split_2 *"
+                        " (estimate.part50_split_2 if estimate.part49_split_2 >= float(stride2.partial_sum_2_split_2)"
+                        " else 1.0) if stride1.partial_sum_2_split_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part52_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part50_split_2 if stride2.log_rate == 1 else 1.0),"
+                        " estimate.part49_split_2 * (estimate.part50_split_2"
+                        " if estimate.part49_split_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part52_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part50_split_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part49_split_2 * (estimate.part50_split_2"
+                        " if estimate.part49_split_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part61_split_2 - estimate.part62_split_2) *"
+                        " float(estimate.part54_split_2) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part64_split_2",
-                    (
-                        "max(min(min(1 if estimate.part62_split_2 < 16 else estimate.part62_split_2, 16, 4)"
-                        " if stride2.dlog_rate == 1 else 1, estimate.part38_split_2),"
-                        " min(min(1 if estimate.part63_split_2 < 16 else estimate.part63_split_2, 16, 4)"
-                        " if stride1.dlog_rate == 1 else 1, estimate.part37_split_2))"
-                    ),
+                    "float(cdiv(estimate.part47_split_2, gpu.sms)) * estimate.part63_split_2 / rate.clock",
                 ),
                 (
                     "estimate.part65_split_2",
-                    (
-                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part52_split_2,"
-                        " estimate.part38_split_2 * estimate.part37_split_2))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58_split_2)",
                 ),
-                (
-                    "estimate.part66_split_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part65_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part53_split_2 > estimate.part65_split_2 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part67_split_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part54_split_2 * ((11 if want_dlog_rate else 0) + 1)"
-                        " + cdiv(next_power_of_2(split.b_2), estimate.part53_split_2) * 3 + estimate.part55_split_2 *"
-                        " 3) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(next_power_of_2(split.b_2), estimate.part53_split_2),"
-                        " estimate.part49_split_2)) + (0.0"
-                        " if min(estimate.part49_split_2, cdiv(next_power_of_2(split.b_2), estimate.part50_split_2))"
-                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(cdiv(next_power_of_2(split.b_2), estimate.part53_split_2)))) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part55_split_2, estimate.part51_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part54_split_2, estimate.part56_split_2)) +"
-                        " (0.0 if min(estimate.part56_split_2,"
-                        " cdiv(estimate.part37_split_2 * estimate.part38_split_2, estimate.part50_split_2)) =="
-                        " estimate.part52_split_2 else estimate.part61_split_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part54_split_2, estimate.part64_split_2)) +"
-                        " (0.0 if min(estimate.part64_split_2,"
-                        " cdiv(estimate.part37_split_2 * estimate.part38_split_2, estimate.part50_split_2)) =="
-                        " estimate.part52_split_2 else estimate.part61_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part66_split_2 * 1.0 + float(estimate.part54_split_2) *"
-                        " estimate.part66_split_2 * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part66_split_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part67_split_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part68_split_2",
                     (
-                        "float(cdiv(estimate.part43_split_2, gpu.sms) * estimate.part50_split_2) *"
-                        " estimate.part67_split_2 / rate.lanes / rate.clock"
+                        "max(min(min(1 if estimate.part66_split_2 < 16 else estimate.part66_split_2, 16, 4)"
+                        " if stride2.dlog_rate == 1 else 1, estimate.part42_split_2),"
+                        " min(min(1 if estimate.part67_split_2 < 16 else estimate.part67_split_2, 16, 4)"
+                        " if stride1.dlog_rate == 1 else 1, estimate.part41_split_2))"
                     ),
                 ),
                 (
                     "estimate.part69_split_2",
                     (
-                        "max(float(cdiv(estimate.part43_split_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part58_split_2, rate.threads) /"
-                        " float(estimate.part50_split_2), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part44_split_2 + estimate.part47_split_2 +"
-                        " estimate.part48_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                        "min(next_power_of_2(split.b_2), cdiv(gpu.warp_size * estimate.part56_split_2,"
+                        " estimate.part42_split_2 * estimate.part41_split_2))"
                     ),
                 ),
-                ("estimate.part70_split_2", "0.0 + 1.0 * (1.0 / estimate.part34_split_2)"),
-                ("estimate.part71_split_2", "float(estimate.part43_split_2) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "launch.elements_row_2",
-                    "max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_2 * tile.n_2)",
+                    "estimate.part70_split_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part69_split_2)) +"
+                        " (fitted.nest_across_warps if estimate.part57_split_2 > estimate.part69_split_2 else 0.0)"
+                    ),
                 ),
+                (
+                    "estimate.part71_split_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part58_split_2 * ((11 if want_dlog_rate else 0) + 1)"
+                        " + cdiv(next_power_of_2(split.b_2), estimate.part57_split_2) * 3 + estimate.part59_split_2 *"
+                        " 3) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(next_power_of_2(split.b_2), estimate.part57_split_2),"
+                        " estimate.part53_split_2)) + (0.0"
+                        " if min(estimate.part53_split_2, cdiv(next_power_of_2(split.b_2), estimate.part54_split_2))"
+                        " == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(split.b_2), estimate.part57_split_2)))) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part59_split_2, estimate.part55_split_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58_split_2, estimate.part60_split_2)) +"
+                        " (0.0 if min(estimate.part60_split_2,"
+                        " cdiv(estimate.part41_split_2 * estimate.part42_split_2, estimate.part54_split_2)) =="
+                        " estimate.part56_split_2 else estimate.part65_split_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part58_split_2, estimate.part68_split_2)) +"
+                        " (0.0 if min(estimate.part68_split_2,"
+                        " cdiv(estimate.part41_split_2 * estimate.part42_split_2, estimate.part54_split_2)) =="
+                        " estimate.part56_split_2 else estimate.part65_split_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part70_split_2 * 1.0 + float(estimate.part58_split_2) *"
+                        " estimate.part70_split_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part72_split_2",
+                    (
+                        "float(cdiv(estimate.part47_split_2, gpu.sms) * estimate.part54_split_2) *"
+                        " estimate.part71_split_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part73_split_2",
+                    (
+                        "max(float(cdiv(estimate.part47_split_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part62_split_2, rate.threads) /"
+                        " float(estimate.part54_split_2), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part48_split_2 + estimate.part51_split_2 +"
+                        " estimate.part52_split_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part74_split_2", "0.0 + 1.0 * (1.0 / estimate.part37_split_2)"),
+                ("estimate.part75_split_2", "float(estimate.part47_split_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_row_2", "next_power_of_2(B) * tile.d_2 * tile.n_2"),
                 ("estimate.part0_row_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part1_row_2", "float(D * S * 4)"),
                 ("estimate.part2_row_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
-                ("estimate.part3_row_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part4_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part5_row_2", "1.0 * estimate.part3_row_2 * estimate.part4_row_2 * float(max(B, 1)) * 4.0"),
-                ("estimate.part6_row_2", "1.0 * estimate.part3_row_2 * estimate.part4_row_2 * 4.0"),
+                ("estimate.part3_row_2", "1.0 * float(max(B, 1)) * 4.0"),
                 (
-                    "estimate.part7_row_2",
+                    "estimate.part4_row_2",
+                    (
+                        "estimate.part3_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                ("estimate.part5_row_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part6_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part7_row_2", "1.0 * estimate.part5_row_2 * estimate.part6_row_2 * float(max(B, 1)) * 4.0"),
+                ("estimate.part8_row_2", "1.0 * estimate.part5_row_2 * estimate.part6_row_2 * 4.0"),
+                ("estimate.part9_row_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part10_row_2",
+                    "min(min(estimate.part9_row_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part11_row_2",
                     (
                         "gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
-                    "estimate.part8_row_2",
+                    "estimate.part12_row_2",
                     (
                         "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                        " else estimate.part7_row_2 if estimate.part7_row_2 < 16 else 1, 1)"
+                        " else estimate.part11_row_2 if estimate.part11_row_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part9_row_2",
+                    "estimate.part13_row_2",
                     (
-                        "max(min(min(estimate.part8_row_2"
+                        "max(min(min(estimate.part12_row_2"
                         " if gcd(16, stride2.total_3_last, stride1.total_3_last, B) < 16"
                         " else gcd(16, stride2.total_3_last, stride1.total_3_last, B), 16, 4)"
                         " if stride3.total_3_last == 1 else 1, next_power_of_2(B)),"
-                        " min(min(estimate.part8_row_2 if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
                         " else gcd(16, stride3.total_3_last, stride1.total_3_last, D), 16, 4)"
                         " if stride2.total_3_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_row_2 if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
                         " else gcd(16, stride3.total_3_last, stride2.total_3_last, S), 16, 4)"
                         " if stride1.total_3_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part10_row_2",
-                    (
-                        "max(min(estimate.part9_row_2, max(tile.t_2 * next_power_of_2(B), next_power_of_2(B) *"
-                        " tile.d_2 * tile.n_2) // (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part11_row_2",
-                    (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part10_row_2))) *"
-                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_row_2,"
-                        " tile.n_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part12_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10_row_2))",
-                ),
-                ("estimate.part13_row_2", "estimate.part11_row_2 * cdiv(next_power_of_2(B), estimate.part12_row_2)"),
-                (
                     "estimate.part14_row_2",
                     (
-                        "max(min(min(estimate.part8_row_2 if gcd(16, stride1.log_rate, D) < 16"
-                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_row_2 if gcd(16, stride2.log_rate, S) < 16"
-                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                        "max(min(estimate.part13_row_2, next_power_of_2(B) * tile.d_2 * tile.n_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part15_row_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part10_row_2, next_power_of_2(B)))",
+                    (
+                        "min(next_power_of_2(B), cdiv(config.warps_2 * gpu.warp_size * estimate.part14_row_2, tile.d_2"
+                        " * tile.n_2))"
+                    ),
                 ),
                 (
                     "estimate.part16_row_2",
-                    "cdiv(next_power_of_2(B), estimate.part12_row_2) * cdiv(tile.t_2, estimate.part15_row_2)",
+                    "min(min(estimate.part9_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
                     "estimate.part17_row_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part9_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_row_2) + (1.0 if estimate.part14_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part11_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part13_row_2, estimate.part11_row_2))) +"
-                        " (float(estimate.part16_row_2) + fitted.nest_registers * 1.0)"
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part14_row_2))) *"
+                        " cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_row_2,"
+                        " tile.n_2)))"
+                    ),
+                ),
+                ("estimate.part18_row_2", "estimate.part17_row_2 * cdiv(next_power_of_2(B), estimate.part15_row_2)"),
+                (
+                    "estimate.part19_row_2",
+                    (
+                        "max(min(min(estimate.part12_row_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part12_row_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part18_row_2",
-                    "min(min(estimate.part17_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
-                ),
-                ("estimate.part19_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                (
                     "estimate.part20_row_2",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part5_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
-                        " if stride3.total_3_last == 1 else 1.0), estimate.part4_row_2 *"
-                        " (float(max(B, 1)) if estimate.part4_row_2 >= float(stride3.total_3_last) else 1.0)"
-                        " if stride2.total_3_last == 1 else 1.0), estimate.part3_row_2 *"
-                        " (estimate.part4_row_2 if estimate.part3_row_2 >= float(stride2.total_3_last) else 1.0)"
-                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_row_2"
-                        " if stride2.log_rate == 1 else 1.0), estimate.part3_row_2 *"
-                        " (estimate.part4_row_2 if estimate.part3_row_2 >= float(stride2.log_rate) else 1.0)"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part6_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4_row_2 if stride2.dlog_rate == 1 else 1.0), estimate.part3_row_2"
-                        " * (estimate.part4_row_2 if estimate.part3_row_2 >= float(stride2.dlog_rate) else 1.0)"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part17_row_2 - estimate.part18_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part19_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part10_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part15_row_2)) +"
+                        " (1.0 if estimate.part16_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(next_power_of_2(B), estimate.part15_row_2)) +"
+                        " (1.0 if estimate.part13_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part18_row_2) + (1.0 if estimate.part19_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part17_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(cdiv(next_power_of_2(B), estimate.part15_row_2),"
+                        " estimate.part18_row_2, estimate.part17_row_2))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part21_row_2",
-                    "float(cdiv(estimate.part2_row_2, gpu.sms)) * estimate.part20_row_2 / rate.clock",
+                    "min(min(estimate.part20_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
-                ("estimate.part22_row_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part22_row_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part4_row_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part4_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part7_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part6_row_2 *"
+                        " (float(max(B, 1)) if estimate.part6_row_2 >= float(stride3.total_3_last) else 1.0)"
+                        " if stride2.total_3_last == 1 else 1.0), estimate.part5_row_2 *"
+                        " (estimate.part6_row_2 if estimate.part5_row_2 >= float(stride2.total_3_last) else 1.0)"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_row_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part5_row_2 *"
+                        " (estimate.part6_row_2 if estimate.part5_row_2 >= float(stride2.log_rate) else 1.0)"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part8_row_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part6_row_2 if stride2.dlog_rate == 1 else 1.0), estimate.part5_row_2"
+                        " * (estimate.part6_row_2 if estimate.part5_row_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part20_row_2 - estimate.part21_row_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part23_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part11_row_2)",
+                    "float(cdiv(estimate.part2_row_2, gpu.sms)) * estimate.part22_row_2 / rate.clock",
                 ),
-                ("estimate.part24_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part25_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                ("estimate.part24_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part26_row_2",
+                    "estimate.part25_row_2",
                     (
-                        "max(min(min(estimate.part8_row_2 if estimate.part24_row_2 < 16"
-                        " else estimate.part24_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_row_2 if estimate.part25_row_2 < 16"
-                        " else estimate.part25_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(cdiv(next_power_of_2(B), estimate.part15_row_2))"
                     ),
                 ),
-                ("estimate.part27_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part10_row_2))"),
+                ("estimate.part26_row_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part28_row_2",
-                    (
-                        "estimate.part27_row_2 * min(tile.t_2,"
-                        " cdiv(gpu.warp_size * estimate.part10_row_2, next_power_of_2(B)))"
-                    ),
+                    "estimate.part27_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part17_row_2)",
                 ),
-                (
-                    "estimate.part29_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part19_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part16_row_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part11_row_2 * ((11 if want_dlog_rate else 0) + 1) +"
-                        " estimate.part13_row_2 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part13_row_2, estimate.part9_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part11_row_2, estimate.part14_row_2)) +"
-                        " (0.0 if min(estimate.part14_row_2, estimate.part22_row_2) == estimate.part10_row_2"
-                        " else estimate.part23_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part11_row_2, estimate.part26_row_2)) +"
-                        " (0.0 if min(estimate.part26_row_2, estimate.part22_row_2) == estimate.part10_row_2"
-                        " else estimate.part23_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part28_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part12_row_2 * estimate.part15_row_2 >"
-                        " estimate.part28_row_2 else 0.0)) * 1.0 + float(estimate.part11_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part27_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part12_row_2 > estimate.part27_row_2 else 0.0)) * 1.0)"
-                        " + 0.0))"
-                    ),
-                ),
+                ("estimate.part28_row_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part29_row_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part30_row_2",
                     (
-                        "float(cdiv(estimate.part2_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part29_row_2 / rate.lanes / rate.clock"
+                        "max(min(min(estimate.part12_row_2 if estimate.part28_row_2 < 16"
+                        " else estimate.part28_row_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part12_row_2 if estimate.part29_row_2 < 16"
+                        " else estimate.part29_row_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part31_row_2",
+                    "min(next_power_of_2(B), cdiv(gpu.warp_size * estimate.part14_row_2, tile.d_2 * tile.n_2))",
+                ),
+                (
+                    "estimate.part32_row_2",
                     (
-                        "max(float(cdiv(estimate.part2_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part18_row_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(0.0, 0.0 * (0.0 + estimate.part5_row_2 + estimate.part6_row_2)), 1.0)), 32.0), 1.0),"
-                        " 1.0 + log(float(max(B, 1))) / 2.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part31_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part15_row_2 > estimate.part31_row_2 else 0.0)"
                     ),
                 ),
-                ("estimate.part32_row_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part33_row_2",
                     (
-                        "0.0 + float(estimate.part19_row_2) * (0.0 / estimate.part32_row_2) + 1.0 *"
-                        " (1.0 / estimate.part32_row_2)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part17_row_2 * ((11 if want_dlog_rate else 0) + 1) +"
+                        " cdiv(next_power_of_2(B), estimate.part15_row_2) * 7 + estimate.part18_row_2 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part15_row_2),"
+                        " estimate.part10_row_2)) + (0.0 if min(estimate.part10_row_2, estimate.part24_row_2) == 0"
+                        " else estimate.part25_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(next_power_of_2(B), estimate.part15_row_2),"
+                        " estimate.part16_row_2)) + (0.0 if min(estimate.part16_row_2, estimate.part24_row_2) == 0"
+                        " else estimate.part25_row_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part18_row_2, estimate.part13_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_row_2, estimate.part19_row_2)) +"
+                        " (0.0 if min(estimate.part19_row_2, estimate.part26_row_2) == estimate.part14_row_2"
+                        " else estimate.part27_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_row_2, estimate.part30_row_2)) +"
+                        " (0.0 if min(estimate.part30_row_2, estimate.part26_row_2) == estimate.part14_row_2"
+                        " else estimate.part27_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part32_row_2 * 1.0 + float(estimate.part17_row_2) *"
+                        " estimate.part32_row_2 * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part34_row_2", "float(estimate.part2_row_2) * fitted.nest_dispatch / rate.clock"),
-                ("launch.elements_looped_2", "max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2)"),
+                (
+                    "estimate.part34_row_2",
+                    (
+                        "float(cdiv(estimate.part2_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part33_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part35_row_2",
+                    (
+                        "max(float(cdiv(estimate.part2_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part21_row_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part3_row_2 + estimate.part3_row_2 + estimate.part7_row_2 +"
+                        " estimate.part8_row_2), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part36_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part37_row_2", "float(estimate.part2_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_looped_2", "tile.b_2 * tile.d_2 * tile.n_2"),
                 ("estimate.part0_looped_2", "float(min(D * S * B, B * D * S) * 4)"),
                 ("estimate.part1_looped_2", "float(D * S * 4)"),
                 ("estimate.part2_looped_2", "tiles(D, tile.d_2) * tiles(S, tile.n_2)"),
-                ("estimate.part3_looped_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
-                ("estimate.part4_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part5_looped_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part3_looped_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
                 (
-                    "estimate.part6_looped_2",
-                    "1.0 * estimate.part3_looped_2 * estimate.part4_looped_2 * estimate.part5_looped_2 * 4.0",
+                    "estimate.part4_looped_2",
+                    (
+                        "1.0 * estimate.part3_looped_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_looped_2 if stride1.cu == 1 else 1.0)"
+                        " * 4.0))"
+                    ),
                 ),
-                ("estimate.part7_looped_2", "1.0 * estimate.part3_looped_2 * estimate.part4_looped_2 * 4.0"),
+                ("estimate.part5_looped_2", "float(max(S, 1)) / float(cdiv(max(S, 1), tile.n_2))"),
+                ("estimate.part6_looped_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
                 (
-                    "estimate.part8_looped_2",
+                    "estimate.part7_looped_2",
+                    "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * estimate.part3_looped_2 * 4.0",
+                ),
+                ("estimate.part8_looped_2", "1.0 * estimate.part5_looped_2 * estimate.part6_looped_2 * 4.0"),
+                (
+                    "estimate.part9_looped_2",
                     (
                         "gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
-                    "estimate.part9_looped_2",
+                    "estimate.part10_looped_2",
                     (
                         "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                        " else estimate.part8_looped_2 if estimate.part8_looped_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part10_looped_2",
-                    (
-                        "max(min(min(estimate.part9_looped_2 if gcd(16, stride1.log_rate, D) < 16"
-                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part9_looped_2 if gcd(16, stride2.log_rate, S) < 16"
-                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                        " else estimate.part9_looped_2 if estimate.part9_looped_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part11_looped_2",
                     (
-                        "max(min(min(estimate.part9_looped_2"
+                        "max(min(min(estimate.part10_looped_2 if gcd(16, stride1.log_rate, D) < 16"
+                        " else gcd(16, stride1.log_rate, D), 16, 4) if stride2.log_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part10_looped_2 if gcd(16, stride2.log_rate, S) < 16"
+                        " else gcd(16, stride2.log_rate, S), 16, 4) if stride1.log_rate == 1 else 1, tile.n_2))"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_2",
+                    (
+                        "max(min(min(estimate.part10_looped_2"
                         " if gcd(16, stride2.total_3_last, stride1.total_3_last, B) < 16"
                         " else gcd(16, stride2.total_3_last, stride1.total_3_last, B), 16, 4)"
                         " if stride3.total_3_last == 1 else 1, tile.b_2),"
-                        " min(min(estimate.part9_looped_2"
+                        " min(min(estimate.part10_looped_2"
                         " if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
                         " else gcd(16, stride3.total_3_last, stride1.total_3_last, D), 16, 4)"
                         " if stride2.total_3_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part9_looped_2"
+                        " min(min(estimate.part10_looped_2"
                         " if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
                         " else gcd(16, stride3.total_3_last, stride2.total_3_last, S), 16, 4)"
                         " if stride1.total_3_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part12_looped_2",
+                    "estimate.part13_looped_2",
                     (
-                        "max(min(estimate.part11_looped_2, max(tile.t_2 * tile.b_2, tile.b_2 * tile.d_2 * tile.n_2) //"
+                        "max(min(estimate.part12_looped_2, tile.b_2 * tile.d_2 * tile.n_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part13_looped_2",
+                    "estimate.part14_looped_2",
                     (
-                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part12_looped_2)))"
+                        "cdiv(tile.n_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.n_2, estimate.part13_looped_2)))"
                         " * cdiv(tile.d_2, min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part12_looped_2, tile.n_2)))"
+                        " estimate.part13_looped_2, tile.n_2)))"
                     ),
                 ),
-                (
-                    "estimate.part14_looped_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part12_looped_2))",
-                ),
-                (
-                    "estimate.part15_looped_2",
-                    "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part12_looped_2, tile.b_2))",
-                ),
+                ("estimate.part15_looped_2", "1 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part16_looped_2",
-                    "cdiv(tile.b_2, estimate.part14_looped_2) * cdiv(tile.t_2, estimate.part15_looped_2)",
+                    "min(min(estimate.part15_looped_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part17_looped_2",
-                    "float(estimate.part13_looped_2 * cdiv(tile.b_2, estimate.part14_looped_2))",
-                ),
-                (
-                    "estimate.part18_looped_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part10_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part13_looped_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part13_looped_2)) +"
-                        " max(float(estimate.part16_looped_2) + fitted.nest_registers * 1.0, 0.0 +"
-                        " (1.0 if estimate.part11_looped_2 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part17_looped_2 + estimate.part17_looped_2 + fitted.nest_registers *"
-                        " estimate.part17_looped_2)"
+                        "min(tile.b_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_looped_2, tile.d_2 *"
+                        " tile.n_2))"
                     ),
                 ),
                 (
-                    "estimate.part19_looped_2",
-                    "min(min(estimate.part18_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part18_looped_2",
+                    "min(min(estimate.part15_looped_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
-                ("estimate.part20_looped_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                (
+                    "estimate.part19_looped_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part11_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_looped_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14_looped_2)) +"
+                        " (0.0 + (1.0 if estimate.part16_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part17_looped_2)) +"
+                        " (1.0 if estimate.part18_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part17_looped_2)) +"
+                        " (1.0 if estimate.part12_looped_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14_looped_2 * cdiv(tile.b_2, estimate.part17_looped_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part17_looped_2) + estimate.part14_looped_2 *"
+                        " cdiv(tile.b_2, estimate.part17_looped_2)) + fitted.nest_registers *"
+                        " float(max(cdiv(tile.b_2, estimate.part17_looped_2), estimate.part14_looped_2 *"
+                        " cdiv(tile.b_2, estimate.part17_looped_2))))"
+                    ),
+                ),
+                (
+                    "estimate.part20_looped_2",
+                    "min(min(estimate.part19_looped_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part21_looped_2",
                     (
                         "(0.0 + float(cdiv(B, tile.b_2)) *"
-                        " (0.0 + estimate.part6_looped_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_looped_2"
-                        " if stride3.total_3_last == 1 else 1.0), estimate.part4_looped_2 *"
-                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride3.total_3_last) else 1.0)"
-                        " if stride2.total_3_last == 1 else 1.0), estimate.part3_looped_2 *"
-                        " (estimate.part4_looped_2 if estimate.part3_looped_2 >= float(stride2.total_3_last) else 1.0)"
+                        " (0.0 + estimate.part4_looped_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part4_looped_2 * fitted.nest_l1_hit / 1.0 + estimate.part7_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part3_looped_2"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part6_looped_2 *"
+                        " (estimate.part3_looped_2 if estimate.part6_looped_2 >= float(stride3.total_3_last) else 1.0)"
+                        " if stride2.total_3_last == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride2.total_3_last) else 1.0)"
                         " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part7_looped_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_looped_2"
-                        " if stride2.log_rate == 1 else 1.0), estimate.part3_looped_2 *"
-                        " (estimate.part4_looped_2 if estimate.part3_looped_2 >= float(stride2.log_rate) else 1.0)"
+                        " (0.0 + estimate.part8_looped_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part6_looped_2"
+                        " if stride2.log_rate == 1 else 1.0), estimate.part5_looped_2 *"
+                        " (estimate.part6_looped_2 if estimate.part5_looped_2 >= float(stride2.log_rate) else 1.0)"
                         " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part7_looped_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part4_looped_2 if stride2.dlog_rate == 1 else 1.0),"
-                        " estimate.part3_looped_2 * (estimate.part4_looped_2"
-                        " if estimate.part3_looped_2 >= float(stride2.dlog_rate) else 1.0)"
+                        " (estimate.part8_looped_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part6_looped_2 if stride2.dlog_rate == 1 else 1.0),"
+                        " estimate.part5_looped_2 * (estimate.part6_looped_2"
+                        " if estimate.part5_looped_2 >= float(stride2.dlog_rate) else 1.0)"
                         " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part18_looped_2 - estimate.part19_looped_2) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part20_looped_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
+                        " fitted.nest_spill_bytes * ((estimate.part19_looped_2 - estimate.part20_looped_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(cdiv(B, tile.b_2), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part22_looped_2",
                     "float(cdiv(estimate.part2_looped_2, gpu.sms)) * estimate.part21_looped_2 / rate.clock",
                 ),
-                ("estimate.part23_looped_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part24_looped_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_looped_2)",
+                    "estimate.part23_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part17_looped_2))",
                 ),
-                ("estimate.part25_looped_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
-                ("estimate.part26_looped_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
+                ("estimate.part24_looped_2", "config.stages_2 if estimate.part13_looped_2 > 1 else 1"),
+                ("estimate.part25_looped_2", "cdiv(tile.n_2 * tile.d_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part27_looped_2",
-                    (
-                        "max(min(min(estimate.part9_looped_2 if estimate.part25_looped_2 < 16"
-                        " else estimate.part25_looped_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part9_looped_2 if estimate.part26_looped_2 < 16"
-                        " else estimate.part26_looped_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
-                    ),
+                    "estimate.part26_looped_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_looped_2)",
                 ),
-                (
-                    "estimate.part28_looped_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part12_looped_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part12_looped_2, tile.b_2))"
-                    ),
-                ),
+                ("estimate.part27_looped_2", "gcd(16, stride1.dlog_rate if want_dlog_rate else 0, D)"),
+                ("estimate.part28_looped_2", "gcd(16, stride2.dlog_rate if want_dlog_rate else 0, S)"),
                 (
                     "estimate.part29_looped_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part20_looped_2) *"
-                        " (fitted.nest_issue * float(estimate.part16_looped_2 * 2) + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(B, tile.b_2)) *"
-                        " (fitted.nest_issue * float(estimate.part13_looped_2 *"
-                        " cdiv(tile.b_2, estimate.part14_looped_2) * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13_looped_2 *"
-                        " cdiv(tile.b_2, estimate.part14_looped_2), estimate.part11_looped_2)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part13_looped_2 *"
-                        " ((11 if want_dlog_rate else 0) + 1)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part13_looped_2, estimate.part10_looped_2))"
-                        " + (0.0 if min(estimate.part10_looped_2, estimate.part23_looped_2) =="
-                        " estimate.part12_looped_2 else estimate.part24_looped_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part13_looped_2, estimate.part27_looped_2)) +"
-                        " (0.0 if min(estimate.part27_looped_2, estimate.part23_looped_2) == estimate.part12_looped_2"
-                        " else estimate.part24_looped_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * (fitted.nest_shuffle * log2(float(estimate.part28_looped_2)) +"
-                        " (fitted.nest_across_warps if estimate.part14_looped_2 * estimate.part15_looped_2 >"
-                        " estimate.part28_looped_2 else 0.0)) * 1.0 + float(estimate.part13_looped_2) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
-                        " cdiv(tile.b_2, estimate.part12_looped_2)))) +"
-                        " (fitted.nest_across_warps if estimate.part14_looped_2 >"
-                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part12_looped_2)) else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(estimate.part10_looped_2 if estimate.part27_looped_2 < 16"
+                        " else estimate.part27_looped_2, 16, 4) if stride2.dlog_rate == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part10_looped_2 if estimate.part28_looped_2 < 16"
+                        " else estimate.part28_looped_2, 16, 4) if stride1.dlog_rate == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
                     "estimate.part30_looped_2",
-                    (
-                        "float(cdiv(estimate.part2_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part29_looped_2 / rate.lanes / rate.clock"
-                    ),
+                    "min(tile.b_2, cdiv(gpu.warp_size * estimate.part13_looped_2, tile.d_2 * tile.n_2))",
                 ),
                 (
                     "estimate.part31_looped_2",
                     (
-                        "max(float(cdiv(estimate.part2_looped_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part19_looped_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0, 0.0 * (0.0 + estimate.part6_looped_2)), 0.0 *"
-                        " (0.0 + estimate.part7_looped_2)), 1.0)), 32.0), 1.0),"
-                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                        "fitted.nest_shuffle * log2(float(estimate.part30_looped_2)) +"
+                        " (fitted.nest_across_warps if estimate.part17_looped_2 > estimate.part30_looped_2 else 0.0)"
                     ),
                 ),
-                ("estimate.part32_looped_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part32_looped_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.b_2, estimate.part17_looped_2) * 7 +"
+                        " estimate.part14_looped_2 * cdiv(tile.b_2, estimate.part17_looped_2) * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part17_looped_2),"
+                        " estimate.part16_looped_2)) + (0.0"
+                        " if min(estimate.part16_looped_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part23_looped_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part17_looped_2),"
+                        " estimate.part18_looped_2)) + (0.0"
+                        " if min(estimate.part18_looped_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part23_looped_2)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part14_looped_2 * cdiv(tile.b_2, estimate.part17_looped_2),"
+                        " estimate.part12_looped_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part24_looped_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(1 + estimate.part14_looped_2 * ((11 if want_dlog_rate else 0) + 1)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_looped_2, estimate.part11_looped_2))"
+                        " + (0.0 if min(estimate.part11_looped_2, estimate.part25_looped_2) =="
+                        " estimate.part13_looped_2 else estimate.part26_looped_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part14_looped_2, estimate.part29_looped_2)) +"
+                        " (0.0 if min(estimate.part29_looped_2, estimate.part25_looped_2) == estimate.part13_looped_2"
+                        " else estimate.part26_looped_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part31_looped_2 * 1.0 + float(estimate.part14_looped_2) *"
+                        " estimate.part31_looped_2 * 1.0) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part33_looped_2",
                     (
-                        "0.0 + float(estimate.part20_looped_2) * (0.0 / estimate.part32_looped_2) +"
-                        " float(cdiv(B, tile.b_2)) * (1.0 / estimate.part32_looped_2) + 1.0 *"
-                        " (1.0 / estimate.part32_looped_2)"
+                        "float(cdiv(estimate.part2_looped_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part32_looped_2 / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part34_looped_2", "float(estimate.part2_looped_2) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part34_looped_2",
+                    (
+                        "max(float(cdiv(estimate.part2_looped_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part20_looped_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part24_looped_2 - 1) *"
+                        " (0.0 + 1.0 * estimate.part3_looped_2 * 4.0 + 1.0 * estimate.part3_looped_2 * 4.0 +"
+                        " estimate.part7_looped_2), 0.0 * (0.0 + estimate.part8_looped_2)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_2",
+                    (
+                        "0.0 + float(cdiv(B, tile.b_2)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part24_looped_2 - 1)))) + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part36_looped_2", "float(estimate.part2_looped_2) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -6553,10 +7535,8 @@ DESCRIPTION = runtime.Description(
             sensible=(
                 "config.variant_2 != 'split_flat' or tile.d_n_2 <= next_power_of_2(D * S)",
                 "config.variant_2 != 'split_flat' or tile.b_2 <= next_power_of_2(B)",
-                "config.variant_2 != 'split_flat' or tile.t_2 <= next_power_of_2(128)",
                 (
-                    "config.variant_2 != 'split_flat' or"
-                    " min(64, next_power_of_2(D * S) * next_power_of_2(B) * next_power_of_2(128)) <="
+                    "config.variant_2 != 'split_flat' or min(64, next_power_of_2(D * S) * next_power_of_2(B)) <="
                     " launch.elements_split_flat_2"
                 ),
                 "config.variant_2 != 'split_flat' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
@@ -6571,11 +7551,7 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'split_flat' or tile.n_2 == 1",
                 "config.variant_2 != 'split_flat' or tile.d_2 == 1",
                 "config.variant_2 != 'row_flat' or tile.d_n_2 <= next_power_of_2(D * S)",
-                "config.variant_2 != 'row_flat' or tile.t_2 <= next_power_of_2(128)",
-                (
-                    "config.variant_2 != 'row_flat' or min(64, next_power_of_2(D * S) * next_power_of_2(128)) <="
-                    " launch.elements_row_flat_2"
-                ),
+                "config.variant_2 != 'row_flat' or min(64, next_power_of_2(D * S)) <= launch.elements_row_flat_2",
                 (
                     "config.variant_2 != 'row_flat' or config.warps_2 == 1"
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_row_flat_2"
@@ -6586,13 +7562,12 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row_flat' or tile.d_2 == 1",
                 "config.variant_2 != 'row_flat' or tile.b_2 == 1",
                 "config.variant_2 != 'row_flat' or split.b_2 == 1",
+                "config.variant_2 != 'row_flat' or config.stages_2 == 1",
                 "config.variant_2 != 'looped_flat' or tile.d_n_2 <= next_power_of_2(D * S)",
                 "config.variant_2 != 'looped_flat' or tile.b_2 <= next_power_of_2(B)",
-                "config.variant_2 != 'looped_flat' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'looped_flat'"
-                    " or min(64, next_power_of_2(D * S) * next_power_of_2(B) * next_power_of_2(128)) <="
-                    " launch.elements_looped_flat_2"
+                    " or min(64, next_power_of_2(D * S) * next_power_of_2(B)) <= launch.elements_looped_flat_2"
                 ),
                 (
                     "config.variant_2 != 'looped_flat' or config.warps_2 == 1"
@@ -6609,10 +7584,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'split' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'split' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'split' or tile.b_2 <= next_power_of_2(B)",
-                "config.variant_2 != 'split' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'split' or min(64, next_power_of_2(S) * next_power_of_2(D) *"
-                    " next_power_of_2(B) * next_power_of_2(128)) <= launch.elements_split_2"
+                    " next_power_of_2(B)) <= launch.elements_split_2"
                 ),
                 "config.variant_2 != 'split' or split.b_2 <= next_power_of_2(cdiv(B, tile.b_2))",
                 (
@@ -6623,10 +7597,9 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'split' or tile.d_n_2 == 1",
                 "config.variant_2 != 'row' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'row' or tile.d_2 <= next_power_of_2(D)",
-                "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(128)",
                 (
-                    "config.variant_2 != 'row' or min(64, next_power_of_2(S) * next_power_of_2(D) *"
-                    " next_power_of_2(128)) <= launch.elements_row_2"
+                    "config.variant_2 != 'row' or min(64, next_power_of_2(S) * next_power_of_2(D)) <="
+                    " launch.elements_row_2"
                 ),
                 (
                     "config.variant_2 != 'row' or config.warps_2 == 1"
@@ -6637,13 +7610,13 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or config.merge_2 == 8",
                 "config.variant_2 != 'row' or tile.b_2 == 1",
                 "config.variant_2 != 'row' or split.b_2 == 1",
+                "config.variant_2 != 'row' or config.stages_2 == 1",
                 "config.variant_2 != 'looped' or tile.n_2 <= next_power_of_2(S)",
                 "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'looped' or tile.b_2 <= next_power_of_2(B)",
-                "config.variant_2 != 'looped' or tile.t_2 <= next_power_of_2(128)",
                 (
                     "config.variant_2 != 'looped' or min(64, next_power_of_2(S) * next_power_of_2(D) *"
-                    " next_power_of_2(B) * next_power_of_2(128)) <= launch.elements_looped_2"
+                    " next_power_of_2(B)) <= launch.elements_looped_2"
                 ),
                 (
                     "config.variant_2 != 'looped' or config.warps_2 == 1"
@@ -6745,7 +7718,6 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
                         "tile.b_2",
                         "tiles(B, tile.b_2) == split.b_2",
-                        "tile.t_2",
                         "config.stages_2",
                         (
                             "0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_flat_2 == 1"
@@ -6805,8 +7777,6 @@ DESCRIPTION = runtime.Description(
                         "divides(next_power_of_2(B), B)",
                         "config.overlap_2",
                         "cdiv(tile.d_n_2, 16)",
-                        "tile.t_2",
-                        "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                     ),
@@ -6834,7 +7804,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "cdiv(tile.d_n_2, 16)",
                         "tile.b_2",
-                        "tile.t_2",
                         "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
@@ -6857,7 +7826,6 @@ DESCRIPTION = runtime.Description(
                         "'early' if config.overlap_2 == 'late' or config.overlap_2 == 'within' else config.overlap_2",
                         "tile.b_2",
                         "tiles(B, tile.b_2) == split.b_2",
-                        "tile.t_2",
                         "config.stages_2",
                         "tile.d_2",
                         (
@@ -6937,8 +7905,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap_2",
                         "cdiv(tile.n_2, 16)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
-                        "tile.t_2",
-                        "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",
                     ),
@@ -6973,9 +7939,8 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.n_2, S)",
                         "config.overlap_2",
                         "cdiv(tile.n_2, 16)",
-                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "tile.b_2",
-                        "tile.t_2",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
                         "config.stages_2",
                         "want_dlog_rate",
                         "'evict_first' if config.cache_2 == 'bypass' else ''",

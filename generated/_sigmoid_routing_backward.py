@@ -40,81 +40,127 @@ def sigmoid_routing_backward(
     return KERNEL((dgates, saved_expert, logits, bias, dlogits), (scale,), (K, normalise))
 
 
-@triton.jit(do_not_specialize=["M"])
-def sigmoid_routing_backward_row(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr,
-    scale: tl.float32,
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0", "partial_sum_2_stride_0"])
+def sigmoid_routing_backward_split_flat_partials(
+    dgates_ptr, saved_expert_ptr, logits_ptr, partial_sum_ptr, partial_sum_2_ptr,
     dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
-    FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
-    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr,
-    R_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
-    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    r_part_tiles, E, M, split_r,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr,
+    R_SECTORS: tl.constexpr, K: tl.constexpr, ONE_R_TILE: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
-    """Each row is read once and held in registers. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum, partial_sum_2."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    r = tl.arange(0, BLOCK_R).to(INT)[None, :]
-    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    r_part = pid % r_part_tiles
     if OVERLAP == "prefetch":
-        logits_offset = m * logits_stride_0
-        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, :] * 16
-        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e_sector * logits_stride_1
-        kl.prefetch(logits_ptrs, m_mask & (e_sector < kl.multiple_of(E, ALIGN)))
-        if HAS_BIAS:
-            bias_ptrs = bias_ptr + e_sector * bias_stride_0
-            kl.prefetch(bias_ptrs, (e_sector < kl.multiple_of(E, ALIGN)) & (pid_m == 0))
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
+        r_sector = r_part * BLOCK_R + tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
+        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
+        saved_expert_ptrs_2 = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
+        )
+        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else K
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    total_acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
+        r_mask = (r < K) | EVEN_R
+
+        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
+        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
+
+        # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+        # saved_expert[m, r]]))
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+        )
+        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
+
+        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+        logits_fast_sigmoid = kl.fast_sigmoid(logits)
+        total_acc = tl.where(r_mask, total_acc + dgates * logits_fast_sigmoid, total_acc)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_fast_sigmoid, total_acc_2)
+        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
+        tl.device_assert(
+            in_range,
+            "sigmoid_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values"
+            " of 'saved_expert'"
+        )
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
+    partial_sum_ptrs = partial_sum_ptr + r_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, m_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + r_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    tl.store(partial_sum_2_ptrs, total_2, m_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0", "partial_sum_2_stride_0"])
+def sigmoid_routing_backward_split_flat(
+    dgates_ptr, saved_expert_ptr, logits_ptr, partial_sum_ptr, partial_sum_2_ptr, dlogits_total_ptr,
+    scale: tl.float32,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, dlogits_total_stride_0,
+    dlogits_total_stride_1,
+    r_tiles, E, M, split_r,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
+    BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dlogits_total."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_mask = (r < K) | EVEN_R
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[None, :]
+    r_parts_mask = r_parts < split_r
+    if OVERLAP == "prefetch":
+        r_sector = pid_r * BLOCK_R + tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
         saved_expert_ptrs = (
             saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
         )
         kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
     kl.pdl_wait(OVERLAP)
 
-    # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
-    logits_offset = m * logits_stride_0
-    logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-    bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+    saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
+    partial_sum_ptrs = partial_sum_ptr + r_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & r_parts_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + r_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & r_parts_mask)
 
     # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
     dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
     dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
 
     # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-    saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-    logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-    logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
-    logits_saved_expert = tl.load(
-        logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-    ).to(tl.float32)
-    dlogits = kl.fast_sigmoid(logits_saved_expert)
-    dgates_term = tl.where(r_mask, dgates * dlogits, 0.0)
-    total, total_2 = kl.sum_both(dgates_term, tl.where(r_mask, dlogits, 0.0), 1)
-    keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
-    logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
-    keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-    keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST), 1)
-    if RANKS > 0:
-        selected = kl.extract(keys, None, r, 1, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else r, 1, (BLOCK_M, BLOCK_R))
-
-    # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
-    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-    expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-
-    # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+    logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    partial_sum_term = tl.where(r_parts_mask, partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
+    partial_sum_2_term = tl.where(r_parts_mask, partial_sum_2, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
     t = total_2 + 1e-20
 
     # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
@@ -122,33 +168,109 @@ def sigmoid_routing_backward_row(
 
     # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
     dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
+    dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+    dlogits_total = kl.fast_sigmoid(logits)
+    dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    tl.atomic_add(dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed")
 
-    # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-    # r]]))
-    dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-    dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-    tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-    in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
+
+@triton.jit(do_not_specialize=["M"])
+def sigmoid_routing_backward_split_flat_2(
+    dlogits_ptr, dlogits_total_ptr,
+    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
+    E, M,
+    INT: tl.constexpr, BLOCK_M_I1: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_I1: tl.constexpr,
+    PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dlogits."""
+    pid_m_i1 = tl.program_id(0).to(INT)
+    m_i1 = pid_m_i1 * BLOCK_M_I1 + tl.arange(0, BLOCK_M_I1).to(INT)
+    kl.pdl_wait(OVERLAP)
+    m_i1_test = (m_i1 < kl.multiple_of(M * E, ALIGN)) | EVEN_M_I1
+    m_i1_lanes = tl.arange(0, BLOCK_M_I1).to(INT)
+    _, m_i1_tile = kl.peel(m_i1_test, pid_m_i1 * BLOCK_M_I1, m_i1_lanes, 0, kl.multiple_of(M * E, ALIGN), PEEL)
+    dlogits_total = kl.load_row(dlogits_total_ptr + m_i1 * dlogits_total_stride_1, True, m_i1_tile, "")
+
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    dlogits_ptrs = dlogits_ptr + m_i1 * dlogits_stride_1
+    kl.store_row(dlogits_ptrs, dlogits_total.to(T), True, m_i1_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M"])
+def sigmoid_routing_backward_row_flat(
+    dgates_ptr, saved_expert_ptr, logits_ptr, dlogits_total_ptr,
+    scale: tl.float32,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
+    dlogits_total_stride_0, dlogits_total_stride_1,
+    E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
+    FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlogits_total."""
+    pid_m = tl.program_id(0).to(INT)
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    r = tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_mask = ((r < K) | EVEN_R | (r < FULL_R)) & (r < USED_R)
+    if OVERLAP == "prefetch":
+        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
+        )
+        kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
+    kl.pdl_wait(OVERLAP)
+
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+    saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
+
+    # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+    dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
+    dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
+
+    # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+    logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    dlogits_total = kl.fast_sigmoid(logits)
+    dgates_term = tl.where(r_mask, dgates * dlogits_total, 0.0)
+    total, total_2 = kl.sum_both(dgates_term, tl.where(r_mask, dlogits_total, 0.0), 1)
+    t = total_2 + 1e-20
+
+    # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
+    t2 = total * scale / t / t if K > 0 else 0.0
+
+    # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
+    dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
+    dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+    dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    tl.atomic_add(dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed")
+    in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
     tl.device_assert(
         in_range,
-        "sigmoid_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values of"
+        "sigmoid_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values of"
         " 'saved_expert'"
     )
 
 
 @triton.jit(do_not_specialize=["M"])
-def sigmoid_routing_backward_streamed(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr,
+def sigmoid_routing_backward_looped_flat(
+    dgates_ptr, saved_expert_ptr, logits_ptr, dlogits_total_ptr,
     scale: tl.float32,
     dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
+    dlogits_total_stride_0, dlogits_total_stride_1,
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
     K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, EVICT: tl.constexpr,
-    BEST: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, normalise: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    normalise: tl.constexpr,
 ):
-    """Each program reads its rows once, keeping their best keys in registers. Writes dlogits."""
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -163,7 +285,6 @@ def sigmoid_routing_backward_streamed(
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
-    logits_offset = m * logits_stride_0
     for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
         r_mask = (r < K) | EVEN_R
@@ -172,17 +293,20 @@ def sigmoid_routing_backward_streamed(
         dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
         dgates = tl.load(dgates_ptrs, m_mask & r_mask)
 
-        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+        # saved_expert[m, r]]))
         saved_expert_ptrs = (
             saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
         )
         saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
+
+        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
+        logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
+        logits_fast_sigmoid = kl.fast_sigmoid(logits)
+        total_acc = tl.where(r_mask, total_acc + dgates * logits_fast_sigmoid, total_acc)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_fast_sigmoid, total_acc_2)
     total = tl.sum(total_acc, 1, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
 
@@ -191,183 +315,76 @@ def sigmoid_routing_backward_streamed(
 
     # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
     t2 = total * scale / t / t if K > 0 else 0.0
-    for r_start in range(0, K, BLOCK_R):
+    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
         r_mask = (r < K) | EVEN_R
+
+        # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+        # saved_expert[m, r]]))
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+        )
+        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
 
         # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
         dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
         dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
 
         # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
-        best = tl.full((BLOCK_M, BEST), kl.lowest(tl.int64), tl.int64)
-        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-
-            # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
-            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-            logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-            bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-            keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
-            logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-            e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
-            keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-            keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-            best = kl.merge_best(best, 1, keys, 1)
-        selected = kl.at_rank(best, r, 1, (BLOCK_M, BLOCK_R))
-
-        # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
-        selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
+        logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+        logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
         dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-        in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
+        dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+        dlogits_total = kl.fast_sigmoid(logits)
+        dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+        tl.atomic_add(
+            dlogits_total_ptrs, dgate * dlogits_total * (1.0 - dlogits_total), dlogits_total_mask, sem="relaxed"
+        )
+        in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
         tl.device_assert(
             in_range,
-            "sigmoid_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
+            "sigmoid_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values"
             " of 'saved_expert'"
         )
 
 
 @triton.jit(do_not_specialize=["M"])
-def sigmoid_routing_backward_looped(
-    dgates_ptr, saved_expert_ptr, logits_ptr, bias_ptr, dlogits_ptr,
-    scale: tl.float32,
-    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, logits_stride_0, logits_stride_1,
-    bias_stride_0, dlogits_stride_0, dlogits_stride_1,
-    E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, EVICT: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_BIAS: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+def sigmoid_routing_backward_split(
+    dlogits_ptr, dlogits_total_ptr,
+    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
+    i1_tiles, E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_I1: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_I1: tl.constexpr, PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Each program loops along its rows. Writes dlogits."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    """Several programs share each row, and their partial results are merged. Writes dlogits."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // i1_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, :, None] * 16
-        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
-        saved_expert_ptrs_2 = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
-        )
-        kl.prefetch(saved_expert_ptrs_2, m_mask & (r_sector < K))
+    pid_i1 = pid % i1_tiles
     kl.pdl_wait(OVERLAP)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_R, 1), tl.float32)
-    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_R, 1), tl.float32)
-    logits_offset = m * logits_stride_0
-    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
-        r_mask = (r < K) | EVEN_R
+    i1_shift = m * dlogits_total_stride_0
+    i1_lanes = tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    dlogits_total_ptrs = (
+        dlogits_total_ptr + (kl.multiple_of(i1_shift, ROW_ALIGN) + pid_i1 * BLOCK_I1 * dlogits_total_stride_1)
+        + i1_lanes * dlogits_total_stride_1
+    )
+    i1 = pid_i1 * BLOCK_I1 + tl.arange(0, BLOCK_I1).to(INT)[None, :]
+    i1_test = (i1 < kl.multiple_of(E, ALIGN)) | EVEN_I1
+    i1_shift = i1_shift % PEEL
+    _, i1_tile = kl.peel(i1_test, pid_i1 * BLOCK_I1, i1_lanes, i1_shift, kl.multiple_of(E, ALIGN), PEEL)
+    dlogits_total = kl.load_row(dlogits_total_ptrs, m_mask, i1_tile, "")
 
-        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask)
-
-        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
-        logits_saved_expert = tl.load(logits_saved_expert_ptrs, logits_saved_expert_mask).to(tl.float32)
-        logits_saved_expert_fast_sigmoid = kl.fast_sigmoid(logits_saved_expert)
-        total_acc = tl.where(r_mask, total_acc + dgates * logits_saved_expert_fast_sigmoid, total_acc)
-        total_acc_2 = tl.where(r_mask, total_acc_2 + logits_saved_expert_fast_sigmoid, total_acc_2)
-    total = tl.sum(total_acc, 1, keep_dims=True)
-    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
-
-    # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-    t = total_2 + 1e-20
-
-    # let t2 = sum(r: dgates[m, r] * scale * (sigmoid(logits[m, saved_expert[m, r]]) / t) / t)
-    t2 = total * scale / t / t if K > 0 else 0.0
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :, None]
-        r_mask = (r < K) | EVEN_R
-
-        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let t = sum(r: sigmoid(logits[m, saved_expert[m, r]])) + 1e-20
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
-        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
-        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
-        logits_saved_expert = tl.load(
-            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
-        ).to(tl.float32)
-
-        # The key that is wanted lies between low and high.
-        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, BLOCK_R, 1), tl.int64)
-        while kl.any(low < high):
-            pivot = kl.next_pivot(low, high, surplus, deficit)
-            weight = tl.zeros((BLOCK_M, BLOCK_R, BLOCK_E), INT)
-            above = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.highest(tl.int64), tl.int64)
-            below = tl.full((BLOCK_M, BLOCK_R, BLOCK_E), kl.lowest(tl.int64), tl.int64)
-            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-
-                # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
-                logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-                logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-                bias = tl.load(bias_ptr + e * bias_stride_0, e_mask) if HAS_BIAS else 0.0
-                keys = kl.fast_sigmoid(logits) + bias if HAS_BIAS else logits
-                logits_int = (keys.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                e_term = tl.cast(2147483647 - e, tl.int64) << 1 | logits_int
-                keys = tl.cast(tl.cast(kl.order_key(keys), tl.int64) << 32 | e_term, tl.int64)
-                keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-                weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_sum = tl.sum(weight, 2, keep_dims=True)
-            above_min = tl.min(above, 2, keep_dims=True)
-            below_max = tl.max(below, 2, keep_dims=True)
-            low, high, surplus, deficit = kl.narrowed_range(
-                low, high, surplus, deficit, weight_sum, r, above_min, below_max
-            )
-
-        # let expert = argtop(e: sigmoid(logits[m, e]) + bias[e] ?? logits[m, e], r)
-        low_test = low == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
-
-        # let dgate = dgates[m, r] * scale / t + (-t2 if 0 < K else 0.0) if normalise else dgates[m, r] * scale
-        dgate = (-t2 if 0 < K else 0.0) + dgates * scale / t if normalise else dgates * scale
-
-        # dlogits[m, expert] = dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m, saved_expert[m,
-        # r]]))
-        dlogits_ptrs = dlogits_ptr + m * dlogits_stride_0 + expert * dlogits_stride_1
-        dlogits = kl.fast_sigmoid(logits_saved_expert)
-        dlogits_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        tl.store(dlogits_ptrs, (dgate * dlogits * (1.0 - dlogits)).to(T), dlogits_mask, eviction_policy=EVICT_STORES)
-        in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
-        tl.device_assert(
-            in_range,
-            "sigmoid_routing_backward: a subscript of logits[m, saved_expert[m, r]] is out of range; check the values"
-            " of 'saved_expert'"
-        )
+    # dlogits[m, saved_expert[m, r]] += dgate * sigmoid(logits[m, saved_expert[m, r]]) * (1.0 - sigmoid(logits[m,
+    # saved_expert[m, r]]))
+    dlogits_ptrs = (
+        dlogits_ptr + (kl.multiple_of(m * dlogits_stride_0, ROW_ALIGN) + pid_i1 * BLOCK_I1 * dlogits_stride_1)
+        + i1_lanes * dlogits_stride_1
+    )
+    kl.store_row(dlogits_ptrs, dlogits_total.to(T), m_mask, i1_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_routing_backward, DESCRIPTION, digest="3425c2e7cbb1")
+KERNEL = runtime.Kernel(sigmoid_routing_backward, DESCRIPTION, digest="01f4cffdc128")

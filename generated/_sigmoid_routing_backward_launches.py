@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_routing_backward",
-    digest="3425c2e7cbb1",
+    digest="01f4cffdc128",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -16,7 +16,7 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("saved_expert", "i32", ("M", "K")),
             runtime.Tensor("logits", "T", ("M", "E")),
             runtime.Tensor("bias", "f32", ("E",), optional=True),
-            runtime.Tensor("dlogits", "T", ("M", "E"), role="output", cleared="M * K != M * E"),
+            runtime.Tensor("dlogits", "T", ("M", "E"), role="output"),
         ),
         scalars=(
             runtime.Scalar("scale", "f32", default="1.0"),
@@ -29,7 +29,6 @@ DESCRIPTION = runtime.Description(
             ("K >= 0", "K must be at least 0"),
             ("K >= 0", "it requires K >= 0"),
             ("K <= E and E <= 4096", "it requires K <= E and E <= 4096"),
-            ("E <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'e'"),
         ),
         magnitudes=(
             "abs(K)",
@@ -37,330 +36,1060 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="row",
-            digest="e732fb8bab0e",
-            applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
-            preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
+            name="split_flat",
+            digest="9b30dbc4bf76",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="M < 4 * gpu.sms and K > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
             knobs=(
                 runtime.Knob(
-                    "tile.m",
+                    "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                        " max(next_power_of_2(K), next_power_of_2(E)))"
-                    ),
+                    "fit(K, 2 * gpu.tile)",
                     alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         (
-                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) //"
-                            " max(next_power_of_2(K), next_power_of_2(E)), gpu.tile // 2 //"
-                            " max(next_power_of_2(K), next_power_of_2(E))))"
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),
                 runtime.Knob(
-                    "warps",
-                    (1, 2, 4, 8, 16, 32),
-                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
                     alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
                     ),
                 ),
                 runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'stream' if 0.0 + float(min(M * K, M * E) * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                    "split.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
                 ),
+                runtime.Knob(
+                    "tile.m_i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * max(tile.m *"
-                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
-                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
-                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)), tile.m *"
-                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E))) <= 32768 * gpu.sms else 'prefetch')"
+                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+                        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
+                        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
-                " (float(E * 4) if given.bias else 0.0) + estimate.part0 + estimate.part0 +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part1 * estimate.part25 /"
-                " rate.clock, estimate.part38, (estimate.part39 *"
-                " (estimate.part40 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part34 + log2(float(estimate.part19)) *"
-                " 1.0 + log2(float(estimate.part19)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part37 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part25) +"
-                " max(estimate.part39 * estimate.part40 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part41) + fitted.nest_not_overlapped *"
-                " (estimate.part1 * estimate.part25 / rate.clock + estimate.part38 + estimate.part41))"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
+                " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
+                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
+                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part39 + estimate.part44)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
+                " float(estimate.part2 * bytes_of(T)) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part63, estimate.part71,"
+                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part57)) * 1.0 + log2(float(estimate.part57)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part70 * estimate.part43 + estimate.part62) +"
+                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part63 + estimate.part71 + estimate.part74)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part75 * max(1.0 - estimate.part4 / max(estimate.part75, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part86, estimate.part90,"
+                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part89 * estimate.part43 + estimate.part85) +"
+                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part86 + estimate.part90 + estimate.part93))"
             ),
             terms=(
-                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
-                ("estimate.part0", "float(M * K * 4)"),
-                ("estimate.part1", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part2", "1.0 * float(max(E, 1))"),
-                ("estimate.part3", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part4", "estimate.part2 * estimate.part3 * float(bytes_of(T))"),
-                ("estimate.part5", "max(1.0, estimate.part3 if stride2.logits == 1 else 1.0)"),
-                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part3"),
-                ("estimate.part7", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part8", "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"),
-                ("estimate.part9", "max(estimate.part8 if estimate.part8 < 16 else 1, 1)"),
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("stride2.partial_sum", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                ("estimate.part3", "float(split.r * M * 4)"),
                 (
-                    "estimate.part10",
+                    "estimate.part4",
                     (
-                        "max(min(min(estimate.part9 if estimate.part7"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
+                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
+                ("estimate.part6", "tiles(M, tile.m) * tiles(split.r, 1)"),
+                ("estimate.part7", "float(cdiv(cdiv(K, tile.r), split.r))"),
+                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
                 (
                     "estimate.part11",
                     (
-                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part14",
                     (
-                        "max(min(estimate.part10, min(max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)),"
-                        " next_power_of_2(E)) // (config.warps * gpu.warp_size)), 1)"
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
-                ("estimate.part14", "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)"),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
-                        " next_power_of_2(K))))"
-                    ),
-                ),
+                ("estimate.part15", "gcd(16, stride1.dgates, M) < 16"),
                 (
                     "estimate.part16",
                     (
-                        "min(min(estimate.part9 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, next_power_of_2(E))"
+                        "max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                        " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1, 1)"
                     ),
                 ),
-                (
-                    "estimate.part17",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
+                ("estimate.part17", "gcd(16, stride2.dgates, K) < 16"),
                 (
                     "estimate.part18",
                     (
-                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
-                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
+                        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
+                ("estimate.part19", "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
                 (
                     "estimate.part20",
-                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part15",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
                 ),
-                (
-                    "estimate.part21",
-                    (
-                        "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "max(min(min(estimate.part9 if gcd(16, stride1.saved_expert, M) < 16"
-                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part9 if gcd(16, stride2.saved_expert, K) < 16"
-                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
-                        " else 1, next_power_of_2(K)))"
-                    ),
-                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))"),
+                ("estimate.part22", "float(cdiv(tile.r, estimate.part21) * estimate.part20)"),
                 (
                     "estimate.part23",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
-                        " ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * float(estimate.part14)"
-                        " if given.bias else 0.0) + (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + (float(bytes_of(T)) / 4.0 if estimate.part21 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * float(estimate.part20) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part14 * estimate.part15, estimate.part14,"
-                        " estimate.part20))) + 1.0"
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part24",
-                    "min(min(estimate.part23, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
                 ),
+                ("estimate.part25", "gcd(16, stride1.saved_expert, M) < 16"),
+                ("estimate.part26", "gcd(16, stride2.saved_expert, K) < 16"),
                 (
-                    "estimate.part25",
+                    "estimate.part27",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
-                        " (estimate.part3 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, float(max(E, 1)) if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.dgates == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part3 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part5 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part3 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 *"
-                        " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part3 if stride2.dlogits == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part23 - estimate.part24) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part26", "normalise and 0 < K and K > 0"),
-                ("estimate.part27", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part28", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
-                        "(log2(float(estimate.part28)) * (log2(float(estimate.part28)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part28)) + 1.0 if next_power_of_2(E) > estimate.part28 else 0.0)) *"
-                        " max(float(estimate.part28) / float(next_power_of_2(E)), 1.0)"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
+                        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " estimate.part24 * estimate.part22 +"
+                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) *"
+                        " estimate.part20) + fitted.nest_registers * estimate.part22)"
                     ),
                 ),
-                ("estimate.part30", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part32",
+                    "estimate.part30",
                     (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
+                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part31", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "config.stages if estimate.part19 > 1 else 1"),
                 (
                     "estimate.part34",
                     (
-                        "float(estimate.part27 * 2) if estimate.part27 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part29 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
+                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
                 (
                     "estimate.part36",
                     (
-                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part35)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part35 else 0.0)) * 1.0"
+                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part15 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part26 else 0)) + estimate.part20 *"
-                        " (30 + (11 if normalise else 0) + (3 if estimate.part26 else 0))) +"
-                        " float(estimate.part14 * estimate.part15) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part27) if estimate.part27 > 0"
-                        " else fitted.select_exchange * estimate.part29) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 1.0 + 1.0 + 0.0) + (17.0 if given.bias else 0.0)) + float(estimate.part14 * 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14 * estimate.part15, estimate.part10))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(next_power_of_2(E), config.warps * gpu.warp_size)) =="
-                        " estimate.part12 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part14))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part30) == estimate.part12 else estimate.part31)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part30) == 0 else estimate.part31)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part22)) +"
-                        " (0.0 if min(estimate.part22, estimate.part30) == estimate.part12 else estimate.part31)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part30) == 0 else estimate.part31)) / 1.0) +"
-                        " (0.0 + float(estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part33)) +"
-                        " (fitted.nest_across_warps if estimate.part13 > estimate.part33 else 0.0)) * estimate.part34"
-                        " + estimate.part36 + estimate.part36) + 0.0))"
+                        "float(estimate.part20) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part19)))) +"
+                        " (fitted.nest_across_warps if estimate.part21 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part19)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part18)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part20, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0) + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "max(estimate.part1 / max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 + (estimate.part2 * 4.0 if given.bias else 0.0) +"
-                        " estimate.part6 * 4.0 + estimate.part6 * float(bytes_of(T)) + estimate.part6 * 4.0), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part40", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part41", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part33 - 1) *"
+                        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 * (0.0 / estimate.part41)"
+                    ),
+                ),
+                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part44", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part46", "float(min(M * split.r, split.r * M) * 4)"),
+                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)"),
+                ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
+                ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "max(min(min(estimate.part51 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part51 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(estimate.part52, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part53, tile.r)))",
+                ),
+                (
+                    "estimate.part55",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part53))) * estimate.part54",
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part34)"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part53, tile.m))",
+                ),
+                ("estimate.part58", "estimate.part54 * cdiv(next_power_of_2(split.r), estimate.part57)"),
+                (
+                    "estimate.part59",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part36)"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(estimate.part51 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part51 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part58) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + estimate.part24 * float(estimate.part55) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part55, estimate.part58))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
+                        " estimate.part13 + estimate.part10 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part61 - min(min(estimate.part61, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part63", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part62 / rate.clock"),
+                ("estimate.part64", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
+                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
+                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55)"),
+                (
+                    "estimate.part67",
+                    (
+                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part68", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part53, tile.m))"),
+                (
+                    "estimate.part69",
+                    (
+                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
+                        " (fitted.nest_across_warps if estimate.part57 > estimate.part68 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part54 *"
+                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part55 *"
+                        " (24 + (9 if normalise else 0)) + estimate.part58 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part52)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, estimate.part64) == 0 else estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, estimate.part32) == estimate.part53 else estimate.part66)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part55, estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, estimate.part32) == 0 else estimate.part66)) / 1.0) +"
+                        " (0.0 + estimate.part69 + estimate.part69) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part70 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part61, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
+                        " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part73", "0.0 + 1.0 * (2.0 / estimate.part41)"),
+                ("estimate.part74", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75", "float(M * E * 4)"),
+                ("estimate.part76", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part77",
+                    (
+                        "estimate.part76 if gcd(16, M * E) < estimate.part76 and tile.m_i1 >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part78", "tiles(M * E + (estimate.part77 - 1), tile.m_i1)"),
+                ("estimate.part79", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
+                (
+                    "estimate.part80",
+                    (
+                        "min(max(1 if estimate.part77 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part81",
+                    (
+                        "max(min(min(estimate.part80, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
+                        " min(estimate.part77, 4))"
+                    ),
+                ),
+                ("estimate.part82", "max(min(estimate.part81, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part83",
+                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part82)))",
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part83) + 0.0 + fitted.nest_registers * float(estimate.part83)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part79 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part79 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part79 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part79 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part84 - min(min(estimate.part84, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part86", "float(cdiv(estimate.part78, gpu.sms)) * estimate.part85 / rate.clock"),
+                ("estimate.part87", "fitted.nest_peeled * float(estimate.part83) if estimate.part77 > 1 else 0.0"),
+                (
+                    "estimate.part88",
+                    (
+                        "max(min(min(estimate.part80, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+                        " min(estimate.part77, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part83) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part81)) +"
+                        " estimate.part87) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part83, estimate.part88))"
+                        " + estimate.part87 + (0.0 if min(estimate.part88,"
+                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part82"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part83))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "float(cdiv(estimate.part78, gpu.sms) * config.warps * gpu.warp_size) * estimate.part89 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "max(float(cdiv(estimate.part78, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part84, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part79 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part92", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part93", "float(estimate.part78) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.m_i1 <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
+                "split.r <= next_power_of_2(cdiv(K, tile.r))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat_partials",
+                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.r, 1)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                            " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1"
+                        ),
+                        "tile.r",
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        "tiles(K, tile.r) == split.r",
+                        "config.stages if gpu.capability > 0 else 1",
+                        "divides(tile.r, K)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat",
+                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(K, tile.r)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "K",
+                        "divides(tile.r, K)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_i1",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_i1, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row_flat",
+            digest="dc115583402c",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="max(next_power_of_2(K), 1) <= 16384 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+            knobs=(
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
+                            " gpu.tile // 2 // next_power_of_2(K)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m_i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(K, 1),"
+                        " cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
+                " * estimate.part18 / rate.clock, estimate.part26,"
+                " (estimate.part27 * (estimate.part29 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part25 * estimate.part30 + estimate.part18) +"
+                " max(estimate.part27 * estimate.part29 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part31) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part18 / rate.clock + estimate.part26 + estimate.part31)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part32 * max(1.0 - estimate.part3 / max(estimate.part32, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part43, estimate.part47,"
+                " (estimate.part48 * (estimate.part49 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part46 * estimate.part30 + estimate.part42) +"
+                " max(estimate.part48 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part50) + fitted.nest_not_overlapped *"
+                " (estimate.part43 + estimate.part47 + estimate.part50))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m_i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                (
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
+                (
+                    "estimate.part7",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
+                        " else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "max(min(estimate.part8, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
+                (
+                    "estimate.part12",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part10,"
+                        " next_power_of_2(K))))"
+                    ),
+                ),
+                (
+                    "estimate.part13",
+                    "cdiv(cdiv(max(K, 1), estimate.part9) * estimate.part9, estimate.part11) * estimate.part12",
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
+                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
+                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part13) + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part13)) + 1.0"
+                    ),
+                ),
+                ("estimate.part17", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part18",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
+                        " else 1.0), float(max(K, 1)) * (estimate.part5"
+                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part5 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16 - min(min(estimate.part16, 255.0), estimate.part17)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part19", "normalise and 0 < K and K > 0"),
+                ("estimate.part20", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part21", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part23", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part10))"),
+                (
+                    "estimate.part24",
+                    (
+                        "float(estimate.part12) * (fitted.nest_shuffle * log2(float(estimate.part23)) +"
+                        " (fitted.nest_across_warps if estimate.part11 > estimate.part23 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part12 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part19 else 0)) + estimate.part13 *"
+                        " (24 + (11 if normalise else 0) + (3 if estimate.part19 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part13, estimate.part8)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part14)) +"
+                        " (0.0 if min(estimate.part14, estimate.part20) == estimate.part10 else estimate.part21)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part13, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part20) == 0 else estimate.part21)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, estimate.part20) == 0 else estimate.part21)) / 1.0) +"
+                        " (0.0 + estimate.part24 + estimate.part24) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part25 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "max(estimate.part4 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part16, 255.0), estimate.part17), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
+                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part28", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part29", "0.0 + 1.0 * (2.0 / estimate.part28)"),
+                ("estimate.part30", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part31", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part32", "float(M * E * 4)"),
+                ("estimate.part33", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part34",
+                    (
+                        "estimate.part33 if gcd(16, M * E) < estimate.part33 and tile.m_i1 >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part35", "tiles(M * E + (estimate.part34 - 1), tile.m_i1)"),
+                ("estimate.part36", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
+                (
+                    "estimate.part37",
+                    (
+                        "min(max(1 if estimate.part34 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "max(min(min(estimate.part37, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
+                        " min(estimate.part34, 4))"
+                    ),
+                ),
+                ("estimate.part39", "max(min(estimate.part38, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part40",
+                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part39)))",
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part40) + 0.0 + fitted.nest_registers * float(estimate.part40)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part42",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part36 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part36 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part36 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part36 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part17)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part43", "float(cdiv(estimate.part35, gpu.sms)) * estimate.part42 / rate.clock"),
+                ("estimate.part44", "fitted.nest_peeled * float(estimate.part40) if estimate.part34 > 1 else 0.0"),
+                (
+                    "estimate.part45",
+                    (
+                        "max(min(min(estimate.part37, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+                        " min(estimate.part34, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part46",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part38)) +"
+                        " estimate.part44) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part40, estimate.part45))"
+                        " + estimate.part44 + (0.0 if min(estimate.part45,"
+                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part39"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "float(cdiv(estimate.part35, gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "max(float(cdiv(estimate.part35, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part17),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part36 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part49", "0.0 + 1.0 * (1.0 / estimate.part28)"),
+                ("estimate.part50", "float(estimate.part35) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -369,17 +1098,21 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(M)) <= launch.elements",
+                "tile.m_i1 <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
-                    "sigmoid_routing_backward_row",
+                    "sigmoid_routing_backward_row_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits"),
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
                     scalars=("scale",),
                     values=(
                         "E",
@@ -408,74 +1141,64 @@ DESCRIPTION = runtime.Description(
                             " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
                             " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
                         ),
-                        "next_power_of_2(E)",
-                        (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
-                        ),
-                        (
-                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
-                        (
-                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
-                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
-                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
-                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
-                        ),
                         "config.overlap",
-                        "cdiv(next_power_of_2(E), 16)",
-                        "given.bias",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
                         "cdiv(next_power_of_2(K), 16)",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
                         "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),
                 ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_i1",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_i1, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
             ),
         ),
         runtime.Variant(
-            name="streamed",
-            digest="4015b67d51ff",
-            applies="K <= 1024",
-            preferred=(
-                "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(E)) <= 16384)"
-            ),
+            name="looped_flat",
+            digest="e9f4b52220cd",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="False",
             knobs=(
-                runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -494,13 +1217,15 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.r, tile.e), M // (2 * gpu.sms)))",
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
                     alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.r, tile.e), gpu.tile // 2 // max(tile.r, tile.e), M"
-                            " // (2 * gpu.sms)))"
-                        ),
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
                     ),
+                ),
+                runtime.Knob(
+                    "tile.m_i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
                 ),
                 runtime.Knob(
                     "warps",
@@ -514,50 +1239,65 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.e) > 16384 * gpu.sms"
-                        " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) * max(tile.m * tile.r, tile.m * tile.e) <= 32768"
-                        " * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28 +"
-                " (estimate.part29 + 1.0 * estimate.part29 *"
-                " max(1.0 - estimate.part1 / max(estimate.part29 * min(estimate.part26 / estimate.part27, 1.0), 1.0),"
-                " 0.0)) + estimate.part28 + (float(E * 4) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part27 * estimate.part33 /"
-                " rate.clock, estimate.part43, (max(estimate.part27 / estimate.part26, 1.0) *"
-                " (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part14)) * estimate.part40) + 1.0 *"
-                " (0.0 + log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
-                " max(max(estimate.part27 / estimate.part26, 1.0) * estimate.part46 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part27 * estimate.part33 / rate.clock + estimate.part43 + estimate.part47))"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 *"
+                " float(estimate.part24 * bytes_of(T)) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
+                " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
+                " (0.0 + float(estimate.part24 * 4) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part22 * estimate.part28 / rate.clock, estimate.part38,"
+                " (max(estimate.part22 / estimate.part21, 1.0) *"
+                " (estimate.part41 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part37 * estimate.part42 + estimate.part28) +"
+                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part41 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part43) + fitted.nest_not_overlapped *"
+                " (estimate.part22 * estimate.part28 / rate.clock + estimate.part38 + estimate.part43)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part44 * max(1.0 - estimate.part2 / max(estimate.part44, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part55, estimate.part59,"
+                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part58 * estimate.part42 + estimate.part54) +"
+                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part55 + estimate.part59 + estimate.part62))"
             ),
             terms=(
-                ("launch.elements", "max(tile.m * tile.r, tile.m * tile.e)"),
-                ("estimate.part0", "float(M * K * 4)"),
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, tile.m_i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
                 (
-                    "estimate.part1",
+                    "estimate.part2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part2", "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"),
-                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part4",
                     (
@@ -567,39 +1307,8 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part5"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part3 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, min(max(tile.m * tile.r, tile.m * tile.e), tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part7))"),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.r)))",
-                ),
-                ("estimate.part10", "float(cdiv(tile.r, estimate.part8) * estimate.part9)"),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
+                    "estimate.part5",
                     (
                         "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -607,229 +1316,307 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
+                ("estimate.part6", "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
                 (
-                    "estimate.part13",
+                    "estimate.part8",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
+                ),
+                ("estimate.part9", "float(cdiv(tile.r, estimate.part7) * estimate.part8)"),
+                ("estimate.part10", "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
+                (
+                    "estimate.part11",
                     (
-                        "0.0 + (1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part10 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part10 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part10"
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))"),
-                ("estimate.part15", "float(cdiv(tile.e, estimate.part14) * estimate.part9)"),
                 (
-                    "estimate.part16",
+                    "estimate.part12",
                     (
-                        "min(min(estimate.part3 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part9"
                     ),
                 ),
+                ("estimate.part13", "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
                 (
-                    "estimate.part17",
+                    "estimate.part14",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(estimate.part13 + float(cdiv(tile.r, estimate.part8) * estimate.part9 +"
-                        " cdiv(tile.r, estimate.part8) * estimate.part9) + fitted.nest_registers * estimate.part10,"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part15 + ((1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part14)) if given.bias else 0.0) + estimate.part15 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part14) * estimate.part9,"
-                        " cdiv(tile.e, estimate.part14)))), estimate.part13 + 0.0 + fitted.nest_registers *"
-                        " estimate.part10)"
+                        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) *"
+                        " estimate.part8) + fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 +"
+                        " estimate.part10 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part9)"
                     ),
                 ),
+                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
+                ("estimate.part17", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * 4.0"),
+                ("estimate.part20", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
                 (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part19", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part20", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part21", "1.0 * estimate.part19 * estimate.part20 * 4.0"),
-                ("estimate.part22", "1.0 * estimate.part19 * estimate.part20 * float(bytes_of(T))"),
-                ("estimate.part23", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part24", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part25", "1.0 * estimate.part24 * estimate.part20 * float(bytes_of(T))"),
-                (
-                    "estimate.part26",
+                    "estimate.part21",
                     (
-                        "max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0 * (0.0 + estimate.part21 + estimate.part22 + estimate.part21),"
-                        " float(estimate.part23 - 1) * (0.0 + estimate.part25 +"
-                        " (1.0 * estimate.part24 * 4.0 if given.bias else 0.0))), 0.0), 1.0)), 32.0), 1.0)"
+                        "max(min(min(min(rate.registers / min(min(estimate.part14, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part28",
+                    "estimate.part23",
                     (
-                        "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part26 / estimate.part27, 1.0),"
+                        "estimate.part1 + 1.0 * estimate.part1 *"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0),"
                         " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part29", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part30", "max(1.0, estimate.part20 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part24", "min(M * K, M * E)"),
                 (
-                    "estimate.part31",
+                    "estimate.part25",
                     (
-                        "0.0 + estimate.part21 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part20 if stride2.dgates == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part30 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part21 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part20 if stride2.saved_expert == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride2.saved_expert) else 1.0)"
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "estimate.part20 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part32", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                (
+                    "estimate.part28",
+                    (
+                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
+                        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
+                        " estimate.part19 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0) * 4.0))) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part14 -"
+                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part29", "normalise and 0 < K and K > 0"),
+                ("estimate.part30", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part31",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part30) == estimate.part6"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part30) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part33",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part31 + float(estimate.part32) *"
-                        " (0.0 + estimate.part25 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part30, estimate.part24 *"
-                        " (estimate.part20 if estimate.part24 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part24 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part24 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part31 + estimate.part22 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part20 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part32, 1)))) / fitted.nest_sm_bytes"
+                        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part5)) / 1.0"
                     ),
                 ),
-                ("estimate.part34", "normalise and 0 < K and K > 0"),
-                ("estimate.part35", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part34",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "min(min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
                 (
                     "estimate.part36",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part35) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part35) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0"
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
+                        " (fitted.nest_across_warps if estimate.part7 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part37", "next_power_of_2(max(min(K, E), 1))"),
+                (
+                    "estimate.part37",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
+                        " ((3 if estimate.part29 else 0) + 19 + (2 if normalise else 0))) +"
+                        " (0.0 + estimate.part31 + estimate.part32 + estimate.part33) + 0.0 + estimate.part34) +"
+                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
+                        " (0.0 + estimate.part33 + estimate.part31 + estimate.part32 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part35)) + (0.0 if min(estimate.part35, estimate.part30) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
+                        " estimate.part34) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part29 else 0))) + 0.0 + (0.0 + estimate.part36 + estimate.part36) + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part38",
                     (
-                        "(log2(float(estimate.part37)) * (log2(float(estimate.part37)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part37)) + 1.0 if tile.e > estimate.part37 else 0.0)) *"
-                        " max(float(estimate.part37) / float(tile.e), 1.0)"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part37 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m)"
+                        "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
                     ),
                 ),
-                ("estimate.part40", "fitted.select_exchange_crossings * estimate.part38 / log2(float(max(tile.e, 2)))"),
-                (
-                    "estimate.part41",
-                    (
-                        "float(estimate.part9) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part8 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part7)) else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part42",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part8) * estimate.part9 *"
-                        " ((3 if estimate.part34 else 0) + 19 + (2 if normalise else 0))) + estimate.part36 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part32) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part14) * 4) + estimate.part15 *"
-                        " (0.0 + (13.0 + fitted.select_exchange * estimate.part38 * 2.0) +"
-                        " (17.0 if given.bias else 0.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part9,"
-                        " estimate.part6)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part14), estimate.part16)) +"
-                        " (0.0 if min(estimate.part16, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part14))))"
-                        " / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part8) * estimate.part9 * (30 + (9 if normalise else 0))) +"
-                        " (estimate.part36 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9, estimate.part39)) +"
-                        " (0.0 if min(estimate.part39, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0) +"
-                        " (0.0 + estimate.part10 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part7)) else 0.0)) * estimate.part40) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part34 else 0))) + 0.0 + (0.0 + estimate.part41 + estimate.part41) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part42 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                ("estimate.part44", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part45", "float(cdiv(K, tile.r)) * (2.0 / estimate.part44)"),
+                ("estimate.part40", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part41", "0.0 + estimate.part39 + estimate.part39 + 1.0 * (0.0 / estimate.part40)"),
+                ("estimate.part42", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part43", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44", "float(M * E * 4)"),
+                ("estimate.part45", "16 // min(4, bytes_of(T))"),
                 (
                     "estimate.part46",
                     (
-                        "0.0 + estimate.part45 + float(estimate.part32) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + estimate.part45"
-                        " + 1.0 * (0.0 / estimate.part44)"
+                        "estimate.part45 if gcd(16, M * E) < estimate.part45 and tile.m_i1 >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
                     ),
                 ),
-                ("estimate.part47", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
+                ("estimate.part47", "tiles(M * E + (estimate.part46 - 1), tile.m_i1)"),
+                ("estimate.part48", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_i1))"),
+                (
+                    "estimate.part49",
+                    (
+                        "min(max(1 if estimate.part46 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(estimate.part49, 4) if stride1.dlogits_total == 1 else 1, tile.m_i1),"
+                        " min(estimate.part46, 4))"
+                    ),
+                ),
+                ("estimate.part51", "max(min(estimate.part50, tile.m_i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part52",
+                    "cdiv(tile.m_i1, min(config.warps * gpu.warp_size, cdiv(tile.m_i1, estimate.part51)))",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part52) + 0.0 + fitted.nest_registers * float(estimate.part52)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part48 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part48 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part48 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part48 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part53 - min(min(estimate.part53, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part55", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part54 / rate.clock"),
+                ("estimate.part56", "fitted.nest_peeled * float(estimate.part52) if estimate.part46 > 1 else 0.0"),
+                (
+                    "estimate.part57",
+                    (
+                        "max(min(min(estimate.part49, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_i1),"
+                        " min(estimate.part46, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part52) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part50)) +"
+                        " estimate.part56) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part52, estimate.part57))"
+                        " + estimate.part56 + (0.0 if min(estimate.part57,"
+                        " cdiv(tile.m_i1, config.warps * gpu.warp_size)) == estimate.part51"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part52))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "float(cdiv(estimate.part47, gpu.sms) * config.warps * gpu.warp_size) * estimate.part58 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part60",
+                    (
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part53, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part48 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part61", "0.0 + 1.0 * (1.0 / estimate.part40)"),
+                ("estimate.part62", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "13.5"),
-                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -837,20 +1624,23 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
                 "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M)) <= launch.elements",
+                "tile.m_i1 <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
-                    "sigmoid_routing_backward_streamed",
+                    "sigmoid_routing_backward_looped_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits"),
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
                     scalars=("scale",),
                     values=(
                         "E",
@@ -859,8 +1649,9 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
                         ),
                         "cdiv(tile.r, 16)",
                         "K",
@@ -868,69 +1659,91 @@ DESCRIPTION = runtime.Description(
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
                         "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
                     ),
                 ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_i1",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_i1, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_i1 >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
             ),
         ),
         runtime.Variant(
-            name="looped",
-            digest="d8b5b60f0bbf",
-            applies="K > 1024",
+            name="split",
+            digest="128c8e928a52",
             preferred=(
-                "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(K), next_power_of_2(E)) <= 16384)"
+                "M < 4 * gpu.sms and K > 8192 and not"
+                " ((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
             ),
             knobs=(
                 runtime.Knob(
-                    "tile.e",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(2 * gpu.tile, 64))",
-                    alternatives=(
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, min(2 * gpu.tile, 64)) * cdiv(E, fit(E, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile // tile.e)",
+                    "fit(K, 2 * gpu.tile)",
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile // tile.e)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile // tile.e)",
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
                         (
-                            "fit(K, min(2 * gpu.tile // tile.e, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                             " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile // tile.e) * cdiv(K, fit(K, 2 * gpu.tile // tile.e))"
-                            " else 2 * gpu.tile // tile.e)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.r * tile.e), M // (2 * gpu.sms)))",
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
                     alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // (tile.r * tile.e), gpu.tile // 2 // (tile.r * tile.e), M //"
-                            " (2 * gpu.sms)))"
-                        ),
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
                     ),
+                ),
+                runtime.Knob(
+                    "split.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
                 ),
                 runtime.Knob(
                     "warps",
@@ -944,51 +1757,1337 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob(
-                    "cache",
-                    ("default", "stream", "bypass"),
-                    "'bypass' if 2 * gpu.tile < launch.elements else 'default'",
-                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r * tile.e > 16384 * gpu.sms"
-                        " or cdiv(K, tile.r) > 2) and cdiv(M, tile.m) * tile.m * tile.r * tile.e <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+                        " or cdiv(cdiv(K, tile.r), split.r) > 2)"
+                        " and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28 +"
-                " (estimate.part29 + 1.0 * estimate.part29 *"
-                " max(1.0 - estimate.part1 / max(estimate.part29 * min(estimate.part26 / estimate.part27, 1.0), 1.0),"
-                " 0.0)) + estimate.part28 + (float(E * 4) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part27 * estimate.part33 /"
-                " rate.clock, estimate.part41, (max(estimate.part27 / estimate.part26, 1.0) *"
-                " (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part14)) *"
-                " (fitted.select_pass_crossings * 12.0)) + 1.0 *"
-                " (0.0 + log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part40 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part33) +"
-                " max(max(estimate.part27 / estimate.part26, 1.0) * estimate.part44 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part27 * estimate.part33 / rate.clock + estimate.part41 + estimate.part45))"
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + float(estimate.part2 * bytes_of(T)) + estimate.part1 +"
+                " (0.0 + estimate.part5 + estimate.part5)) / rate.memory, estimate.part31, estimate.part39,"
+                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part38 * estimate.part43 + estimate.part30) +"
+                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part31 + estimate.part39 + estimate.part44)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part45 + estimate.part47 + estimate.part47 + estimate.part45 +"
+                " float(estimate.part2 * bytes_of(T)) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * bytes_of(T)), 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part4 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part64, estimate.part73,"
+                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part58)) * 1.0 + log2(float(estimate.part58)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part72 * estimate.part43 + estimate.part63) +"
+                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part73 + estimate.part76)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part77 * max(1.0 - estimate.part4 / max(estimate.part77, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part89, estimate.part93,"
+                " (estimate.part94 * (estimate.part95 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part92 * estimate.part43 + estimate.part88) +"
+                " max(estimate.part94 * estimate.part95 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part96) + fitted.nest_not_overlapped *"
+                " (estimate.part89 + estimate.part93 + estimate.part96))"
             ),
             terms=(
-                ("launch.elements", "tile.m * tile.r * tile.e"),
-                ("estimate.part0", "float(M * K * 4)"),
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("stride2.partial_sum", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("stride2.partial_sum_2", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if M > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m * tile.i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                ("estimate.part3", "float(split.r * M * 4)"),
                 (
-                    "estimate.part1",
+                    "estimate.part4",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part2", "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"),
-                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
+                ("estimate.part5", "estimate.part3 * max(1.0 - estimate.part4 / max(estimate.part3, 1.0), 0.0)"),
+                ("estimate.part6", "tiles(M, tile.m) * tiles(split.r, 1)"),
+                ("estimate.part7", "float(cdiv(cdiv(K, tile.r), split.r))"),
+                ("estimate.part8", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part9", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part10", "1.0 * estimate.part8 * estimate.part9 * 4.0"),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.dgates == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part12", "1.0 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                (
+                    "estimate.part13",
+                    (
+                        "estimate.part12 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part9 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    (
+                        "estimate.part10 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part9 if stride2.saved_expert == 1 else 1.0), estimate.part8 *"
+                        " (estimate.part9 if estimate.part8 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part15", "gcd(16, stride1.dgates, M) < 16"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                        " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part17", "gcd(16, stride2.dgates, K) < 16"),
+                (
+                    "estimate.part18",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part19", "max(min(estimate.part18, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part20",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part19, tile.r)))",
+                ),
+                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part19))"),
+                ("estimate.part22", "float(cdiv(tile.r, estimate.part21) * estimate.part20)"),
+                (
+                    "estimate.part23",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    "float(bytes_of(T)) / 4.0 if estimate.part23 > 1 else fitted.nest_scalar_registers",
+                ),
+                ("estimate.part25", "gcd(16, stride1.saved_expert, M) < 16"),
+                ("estimate.part26", "gcd(16, stride2.saved_expert, K) < 16"),
+                (
+                    "estimate.part27",
+                    (
+                        "max(min(min(estimate.part16 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part16 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part20)) +"
+                        " (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " estimate.part24 * estimate.part22 +"
+                        " (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) * estimate.part22 +"
+                        " float(cdiv(tile.r, estimate.part21) * estimate.part20 + cdiv(tile.r, estimate.part21) *"
+                        " estimate.part20) + fitted.nest_registers * estimate.part22)"
+                    ),
+                ),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part30",
+                    (
+                        "(0.0 + estimate.part7 * (0.0 + estimate.part11 + estimate.part13 + estimate.part14) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part9 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9 if stride1.partial_sum_2 == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(K, tile.r), split.r), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part31", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part30 / rate.clock"),
+                ("estimate.part32", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "config.stages if estimate.part19 > 1 else 1"),
+                (
+                    "estimate.part34",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
+                (
+                    "estimate.part36",
+                    (
+                        "min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "float(estimate.part20) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part19)))) +"
+                        " (fitted.nest_across_warps if estimate.part21 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part19)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part7 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part21) * estimate.part20 * 24) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part18)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part21) * estimate.part20,"
+                        " estimate.part27)) + (0.0 if min(estimate.part27, estimate.part32) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part33 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part20, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part35)) / 1.0) + (0.0 + estimate.part37 + estimate.part37) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part28, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part33 - 1) *"
+                        " (0.0 + estimate.part10 + estimate.part12 + estimate.part10), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part42",
+                    (
+                        "0.0 + estimate.part7 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part33 - 1)))) + 1.0 * (0.0 / estimate.part41)"
+                    ),
+                ),
+                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part44", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "estimate.part1 * max(1.0 - estimate.part4 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part46", "float(min(M * split.r, split.r * M) * 4)"),
+                ("estimate.part47", "estimate.part46 * max(1.0 - estimate.part4 / max(estimate.part46, 1.0), 0.0)"),
+                ("estimate.part48", "tiles(M, tile.m) * tiles(K, tile.r)"),
+                ("estimate.part49", "1.0 * estimate.part9 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part50", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part51", "max(1.0, estimate.part9 if stride2.dlogits_total == 1 else 1.0)"),
+                (
+                    "estimate.part52",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(estimate.part52 if estimate.part25 else gcd(16, stride1.saved_expert, M), 16, 4)"
+                        " if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part52 if estimate.part26 else gcd(16, stride2.saved_expert, K), 16, 4)"
+                        " if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(min(estimate.part53, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.r)))",
+                ),
+                (
+                    "estimate.part56",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part54))) * estimate.part55",
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part34)"
+                    ),
+                ),
+                (
+                    "estimate.part58",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part54, tile.m))",
+                ),
+                ("estimate.part59", "estimate.part55 * cdiv(next_power_of_2(split.r), estimate.part58)"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.r), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, next_power_of_2(split.r)), estimate.part36)"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "max(min(min(estimate.part52 if estimate.part15 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part52 if estimate.part17 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59) + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56) + estimate.part24 * float(estimate.part56) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part56, estimate.part59))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part14 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.r, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part9 *"
+                        " (float(max(split.r, 1)) if estimate.part9 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 + estimate.part11 +"
+                        " estimate.part13 + estimate.part10 * (1.0 + fitted.nest_store_run / (estimate.part51 * 4.0)))"
+                        " + fitted.nest_spill_bytes * ((estimate.part62 -"
+                        " min(min(estimate.part62, 255.0), estimate.part29)) * float(config.warps * gpu.warp_size) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part64", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)"),
+                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)"),
+                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56)"),
+                ("estimate.part68", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part69",
+                    (
+                        "min(min(1 if estimate.part68 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part70", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part54, tile.m))"),
+                (
+                    "estimate.part71",
+                    (
+                        "float(estimate.part55) * (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if estimate.part58 > estimate.part70 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55 *"
+                        " (2 + (1 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (16 if normalise and 0 < K and K > 0 else 0)) + estimate.part56 *"
+                        " (24 + (9 if normalise else 0)) + estimate.part59 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part56, estimate.part53)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, estimate.part65) == 0 else estimate.part66)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, estimate.part32) == estimate.part54 else estimate.part67)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part56, estimate.part23)) +"
+                        " (0.0 if min(estimate.part23, estimate.part32) == 0 else estimate.part67)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part56, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, estimate.part32) == 0 else estimate.part67)) / 1.0) +"
+                        " (0.0 + estimate.part71 + estimate.part71) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part72 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part10 + estimate.part49 + estimate.part49 + estimate.part10 +"
+                        " estimate.part12), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75", "0.0 + 1.0 * (2.0 / estimate.part41)"),
+                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part77", "float(M * E * 4)"),
+                ("estimate.part78", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part79",
+                    (
+                        "estimate.part78 if gcd(16, E, stride2.dlogits_total) < estimate.part78 and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part78 == stride2.dlogits_total %"
+                        " estimate.part78 else 1"
+                    ),
+                ),
+                ("estimate.part80", "tiles(M, tile.m) * tiles(E + (estimate.part79 - 1), tile.i1)"),
+                ("estimate.part81", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
+                ("estimate.part82", "1.0 * estimate.part81 * estimate.part9 * 4.0"),
+                (
+                    "estimate.part83",
+                    (
+                        "max(1 if estimate.part79 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "max(min(min(estimate.part83 if estimate.part68 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part83 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.i1), min(estimate.part79, 4))"
+                    ),
+                ),
+                ("estimate.part85", "max(min(estimate.part84, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part86",
+                    (
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part85))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part85, tile.i1)))"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part86) + 0.0 + fitted.nest_registers * float(estimate.part86)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part82 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part51, estimate.part81 *"
+                        " (estimate.part9 if estimate.part81 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part81 *"
+                        " estimate.part9 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part9 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part81 * (estimate.part9"
+                        " if estimate.part81 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part87 - min(min(estimate.part87, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part89", "float(cdiv(estimate.part80, gpu.sms)) * estimate.part88 / rate.clock"),
+                ("estimate.part90", "fitted.nest_peeled * float(estimate.part86) if estimate.part79 > 1 else 0.0"),
+                (
+                    "estimate.part91",
+                    (
+                        "max(min(min(estimate.part83 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part83 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.i1), min(estimate.part79, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part86) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part84)) +"
+                        " estimate.part90) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part86, estimate.part91))"
+                        " + estimate.part90 + (0.0 if min(estimate.part91,"
+                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part85"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part86))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part93",
+                    (
+                        "float(cdiv(estimate.part80, gpu.sms) * config.warps * gpu.warp_size) * estimate.part92 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part94",
+                    (
+                        "max(float(cdiv(estimate.part80, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part87, 255.0), estimate.part29),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part82), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part95", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part96", "float(estimate.part80) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.i1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+                "split.r <= next_power_of_2(cdiv(K, tile.r))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.r", "M"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat_partials",
+                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.r, 1)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "0 if stride1.dgates == 1 and stride1.saved_expert == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.saved_expert)"
+                            " if gcd(16, K, stride2.dgates, stride2.saved_expert) < 16 else 1"
+                        ),
+                        "tile.r",
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        "tiles(K, tile.r) == split.r",
+                        "config.stages if gpu.capability > 0 else 1",
+                        "divides(tile.r, K)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split_flat",
+                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "partial_sum", "partial_sum_2", "dlogits_total"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(K, tile.r)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "K",
+                        "divides(tile.r, K)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(E + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                        ),
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "tile.i1",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.i1, E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row",
+            digest="f1359ecd6871",
+            preferred=(
+                "max(next_power_of_2(K), 1) <= 16384"
+                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
+                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K))",
+                    alternatives=(
+                        (
+                            "fit(M, min(min(gpu.tile, max(512, M * K // (2 * gpu.sms))) // next_power_of_2(K),"
+                            " gpu.tile // 2 // next_power_of_2(K)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if cdiv(M, tile.m) * tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * tile.m * cdiv(max(K, 1),"
+                        " cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 + float(estimate.part2 * bytes_of(T)) +"
+                " (0.0 + float(estimate.part2 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part2 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
+                " * estimate.part19 / rate.clock, estimate.part28,"
+                " (estimate.part29 * (estimate.part31 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part27 * estimate.part32 + estimate.part19) +"
+                " max(estimate.part29 * estimate.part31 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part33) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part19 / rate.clock + estimate.part28 + estimate.part33)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part34 * max(1.0 - estimate.part3 / max(estimate.part34, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part46, estimate.part50,"
+                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part49 * estimate.part32 + estimate.part45) +"
+                " max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part53) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part50 + estimate.part53))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * tile.i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "min(M * K, M * E)"),
+                (
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part5"),
+                ("estimate.part7", "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
+                        " else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    (
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    "max(min(estimate.part9, tile.m * next_power_of_2(K) // (config.warps * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                (
+                    "estimate.part13",
+                    (
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part11,"
+                        " next_power_of_2(K))))"
+                    ),
+                ),
+                (
+                    "estimate.part14",
+                    "cdiv(cdiv(max(K, 1), estimate.part10) * estimate.part10, estimate.part12) * estimate.part13",
+                ),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part8 if gcd(16, stride1.dgates, M) < 16"
+                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part8 if gcd(16, stride2.dgates, K) < 16"
+                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part9 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part14) + (float(bytes_of(T)) / 4.0 if estimate.part16 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part14)) + 1.0"
+                    ),
+                ),
+                ("estimate.part18", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
+                        " else 1.0), float(max(K, 1)) * (estimate.part5"
+                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (estimate.part7 * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part17 - min(min(estimate.part17, 255.0), estimate.part18)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part20", "normalise and 0 < K and K > 0"),
+                ("estimate.part21", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part22", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part14)"),
+                ("estimate.part23", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part24",
+                    (
+                        "min(min(1 if estimate.part23 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part25", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part11))"),
+                (
+                    "estimate.part26",
+                    (
+                        "float(estimate.part13) * (fitted.nest_shuffle * log2(float(estimate.part25)) +"
+                        " (fitted.nest_across_warps if estimate.part12 > estimate.part25 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part13 *"
+                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part20 else 0)) + estimate.part14 *"
+                        " (24 + (11 if normalise else 0) + (3 if estimate.part20 else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part14, estimate.part9)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part15)) +"
+                        " (0.0 if min(estimate.part15, estimate.part21) == estimate.part11 else estimate.part22)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part14, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part21) == 0 else estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part14, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part21) == 0 else estimate.part22)) / 1.0) +"
+                        " (0.0 + estimate.part26 + estimate.part26) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part28",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part27 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part29",
+                    (
+                        "max(estimate.part4 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part17, 255.0), estimate.part18), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 * 4.0 + estimate.part6 * 4.0 + estimate.part6 *"
+                        " float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part31", "0.0 + 1.0 * (2.0 / estimate.part30)"),
+                ("estimate.part32", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part33", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part34", "float(M * E * 4)"),
+                ("estimate.part35", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part36",
+                    (
+                        "estimate.part35 if gcd(16, E, stride2.dlogits_total) < estimate.part35 and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part35 == stride2.dlogits_total %"
+                        " estimate.part35 else 1"
+                    ),
+                ),
+                ("estimate.part37", "tiles(M, tile.m) * tiles(E + (estimate.part36 - 1), tile.i1)"),
+                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
+                ("estimate.part39", "1.0 * estimate.part38 * estimate.part5 * 4.0"),
+                (
+                    "estimate.part40",
+                    (
+                        "max(1 if estimate.part36 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "max(min(min(estimate.part40 if estimate.part23 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part40 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.i1), min(estimate.part36, 4))"
+                    ),
+                ),
+                ("estimate.part42", "max(min(estimate.part41, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part43",
+                    (
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part42))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part42, tile.i1)))"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + 0.0 + fitted.nest_registers * float(estimate.part43)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, estimate.part38 *"
+                        " (estimate.part5 if estimate.part38 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part38 *"
+                        " estimate.part5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part38 * (estimate.part5"
+                        " if estimate.part38 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - min(min(estimate.part44, 255.0), estimate.part18)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part46", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part45 / rate.clock"),
+                ("estimate.part47", "fitted.nest_peeled * float(estimate.part43) if estimate.part36 > 1 else 0.0"),
+                (
+                    "estimate.part48",
+                    (
+                        "max(min(min(estimate.part40 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part40 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.i1), min(estimate.part36, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part43) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part41)) +"
+                        " estimate.part47) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part48))"
+                        " + estimate.part47 + (0.0 if min(estimate.part48,"
+                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part42"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "float(cdiv(estimate.part37, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part44, 255.0), estimate.part18),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part52", "0.0 + 1.0 * (1.0 / estimate.part30)"),
+                ("estimate.part53", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.m <= next_power_of_2(M)",
+                "tile.i1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "sigmoid_routing_backward_row_flat",
+                    programs="tiles(M, tile.m)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
+                    scalars=("scale",),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "next_power_of_2(K)",
+                        "K",
+                        (
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
+                        ),
+                        "cdiv(next_power_of_2(K), 16)",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(E + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                        ),
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "tile.i1",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.i1, E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped",
+            digest="81dfcfe69f9f",
+            preferred="False",
+            knobs=(
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * tile.m * tile.r > 16384 * gpu.sms or cdiv(K, tile.r) > 2)"
+                        " and cdiv(M, tile.m) * tile.m * tile.r <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part23 + (float(estimate.part24 * bytes_of(T)) + 1.0 *"
+                " float(estimate.part24 * bytes_of(T)) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * bytes_of(T)) *"
+                " min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) + estimate.part23 +"
+                " (0.0 + float(estimate.part24 * 4) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part24 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part22 * estimate.part29 / rate.clock, estimate.part40,"
+                " (max(estimate.part22 / estimate.part21, 1.0) *"
+                " (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part39 * estimate.part44 + estimate.part29) +"
+                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part43 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part22 * estimate.part29 / rate.clock + estimate.part40 + estimate.part45)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part46 * max(1.0 - estimate.part2 / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part58, estimate.part62,"
+                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part61 * estimate.part44 + estimate.part57) +"
+                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part65) + fitted.nest_not_overlapped *"
+                " (estimate.part58 + estimate.part62 + estimate.part65))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, tile.m * tile.i1)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                (
+                    "estimate.part2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                        " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                        " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1, 1)"
+                    ),
+                ),
                 (
                     "estimate.part4",
                     (
@@ -998,39 +3097,8 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part6",
-                    (
-                        "max(min(min(estimate.part3 if estimate.part5"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part3 if gcd(16, stride2.logits, E) < 16"
-                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
-                    ),
-                ),
-                (
-                    "estimate.part7",
-                    (
-                        "max(min(estimate.part6, min(tile.m * tile.r * tile.e, tile.e) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part8", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.e))"),
-                (
-                    "estimate.part9",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part7, tile.r * tile.e)))",
-                ),
-                ("estimate.part10", "float(cdiv(tile.r, estimate.part8) * estimate.part9)"),
-                (
-                    "estimate.part11",
-                    (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
-                    ),
-                ),
-                (
-                    "estimate.part12",
+                    "estimate.part5",
                     (
                         "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
@@ -1038,222 +3106,325 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
+                ("estimate.part6", "max(min(estimate.part5, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
                 (
-                    "estimate.part13",
+                    "estimate.part8",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
+                ),
+                ("estimate.part9", "float(cdiv(tile.r, estimate.part7) * estimate.part8)"),
+                ("estimate.part10", "(1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
+                (
+                    "estimate.part11",
                     (
-                        "0.0 + (1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) * estimate.part10 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part10 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part10"
-                    ),
-                ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part7))"),
-                (
-                    "estimate.part15",
-                    (
-                        "min(min(estimate.part3 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
-                        " else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part16",
-                    "float(cdiv(tile.e, estimate.part14) * cdiv(tile.r, estimate.part8) * estimate.part9)",
-                ),
-                (
-                    "estimate.part17",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(estimate.part13 + float(cdiv(tile.r, estimate.part8) * estimate.part9 +"
-                        " cdiv(tile.r, estimate.part8) * estimate.part9) + fitted.nest_registers * estimate.part10,"
-                        " 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part6 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part14) * estimate.part9) +"
-                        " ((1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part14)) if given.bias else 0.0) + estimate.part16 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part14) * estimate.part9,"
-                        " cdiv(tile.e, estimate.part14)))), estimate.part13 + 0.0 + fitted.nest_registers *"
-                        " estimate.part10)"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    "min(min(estimate.part17, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part19", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part20", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part21", "1.0 * estimate.part19 * estimate.part20 * 4.0"),
-                ("estimate.part22", "1.0 * estimate.part19 * estimate.part20 * float(bytes_of(T))"),
-                ("estimate.part23", "config.stages if estimate.part7 > 1 else 1"),
-                ("estimate.part24", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part25", "1.0 * estimate.part24 * estimate.part20 * float(bytes_of(T))"),
-                (
-                    "estimate.part26",
-                    (
-                        "max(min(min(min(rate.registers / estimate.part18, rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(0.0 * (0.0 + estimate.part21 + estimate.part22 + estimate.part21),"
-                        " float(estimate.part23 - 1) * (0.0 + estimate.part25 +"
-                        " (1.0 * estimate.part24 * 4.0 if given.bias else 0.0))), 0.0), 1.0)), 32.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part27", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                (
-                    "estimate.part28",
-                    (
-                        "estimate.part0 + 1.0 * estimate.part0 *"
-                        " max(1.0 - estimate.part1 / max(estimate.part0 * min(estimate.part26 / estimate.part27, 1.0),"
-                        " 1.0), 0.0)"
-                    ),
-                ),
-                ("estimate.part29", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part30", "max(1.0, estimate.part20 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part31",
-                    (
-                        "0.0 + estimate.part21 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part20 if stride2.dgates == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part30 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part21 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part20 if stride2.saved_expert == 1 else 1.0), estimate.part19 *"
-                        " (estimate.part20 if estimate.part19 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part32", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
-                (
-                    "estimate.part33",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part31 + float(estimate.part32) *"
-                        " (0.0 + estimate.part25 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part30, estimate.part24 *"
-                        " (estimate.part20 if estimate.part24 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part24 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part24 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part31 + estimate.part22 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part20 if stride2.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part17 - estimate.part18) * float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), estimate.part32, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part34", "normalise and 0 < K and K > 0"),
-                ("estimate.part35", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part36",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9,"
-                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part37",
-                    (
-                        "min(min(1 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        "min(min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part38", "min(tile.r, cdiv(gpu.warp_size * estimate.part7, tile.e))"),
+                (
+                    "estimate.part12",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part9"
+                    ),
+                ),
+                ("estimate.part13", "(1.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) * estimate.part9"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(0.0 + estimate.part10 + estimate.part12 + estimate.part13 +"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 + cdiv(tile.r, estimate.part7) *"
+                        " estimate.part8) + fitted.nest_registers * estimate.part9, 0.0 + estimate.part13 +"
+                        " estimate.part10 + estimate.part12 + 0.0 + fitted.nest_registers * estimate.part9)"
+                    ),
+                ),
+                ("estimate.part15", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
+                ("estimate.part17", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * 4.0"),
+                ("estimate.part20", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
+                (
+                    "estimate.part21",
+                    (
+                        "max(min(min(min(rate.registers / min(min(estimate.part14, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part20 + estimate.part19), float(estimate.part16 - 1) *"
+                        " (0.0 + estimate.part19 + estimate.part19 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part23",
+                    (
+                        "estimate.part1 + 1.0 * estimate.part1 *"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part21 / estimate.part22, 1.0),"
+                        " 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part24", "min(M * K, M * E)"),
+                (
+                    "estimate.part25",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.dgates == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "estimate.part20 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part18 if stride2.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part28", "max(1.0, estimate.part18 if stride2.dlogits_total == 1 else 1.0)"),
+                (
+                    "estimate.part29",
+                    (
+                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part25 + estimate.part26 + estimate.part27) +"
+                        " float(cdiv(K, tile.r)) * (0.0 + estimate.part27 + estimate.part25 + estimate.part26 +"
+                        " estimate.part19 * (1.0 + fitted.nest_store_run / (estimate.part28 * 4.0))) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part14 -"
+                        " min(min(estimate.part14, 255.0), estimate.part15)) * float(config.warps * gpu.warp_size) *"
+                        " float(max(cdiv(K, tile.r), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part30", "normalise and 0 < K and K > 0"),
+                ("estimate.part31", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part32",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part4)) + (0.0 if min(estimate.part4, estimate.part31) == estimate.part6"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part31) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    (
+                        "fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part5)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part16 > 1 else 0.0)",
+                ),
+                ("estimate.part36", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part37",
+                    (
+                        "min(min(1 if estimate.part36 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part38",
+                    (
+                        "float(estimate.part8) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
+                        " (fitted.nest_across_warps if estimate.part7 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part39",
                     (
-                        "float(estimate.part9) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if estimate.part8 > estimate.part38 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part7) * estimate.part8 *"
+                        " ((3 if estimate.part30 else 0) + 19 + (2 if normalise else 0))) +"
+                        " (0.0 + estimate.part32 + estimate.part33 + estimate.part34) + 0.0 + estimate.part35) +"
+                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.r, estimate.part7) * estimate.part8 * (24 + (9 if normalise else 0))) +"
+                        " (0.0 + estimate.part34 + estimate.part32 + estimate.part33 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part7) * estimate.part8,"
+                        " estimate.part37)) + (0.0 if min(estimate.part37, estimate.part31) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part9)) / 1.0) + 0.0 +"
+                        " estimate.part35) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part8 * ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
+                        " (17 if estimate.part30 else 0))) + 0.0 + (0.0 + estimate.part38 + estimate.part38) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part40",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part8) * estimate.part9 *"
-                        " ((3 if estimate.part34 else 0) + 19 + (2 if normalise else 0))) + estimate.part36 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part32) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part14) * 4 +"
-                        " cdiv(tile.e, estimate.part14) * estimate.part9 * (13 + (17 if given.bias else 0))) +"
-                        " estimate.part16 * (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part14) * estimate.part9,"
-                        " estimate.part6)) / 1.0 + ((fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part14), estimate.part15)) +"
-                        " (0.0 if min(estimate.part15, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part7"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part14))))"
-                        " / 1.0 if given.bias else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
-                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
-                        " float(cdiv(tile.r, estimate.part8) * estimate.part9 * (30 + (9 if normalise else 0))) +"
-                        " (estimate.part36 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part8) * estimate.part9, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, estimate.part35) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part10)) / 1.0) +"
-                        " (0.0 + estimate.part10 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part7)))) +"
-                        " (fitted.nest_across_warps if estimate.part14 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part7)) else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part9 *"
-                        " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
-                        " (17 if estimate.part34 else 0))) + 0.0 + (0.0 + estimate.part39 + estimate.part39) + 0.0))"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part41",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part40 /"
-                        " rate.lanes / rate.clock"
+                        "float(cdiv(K, tile.r)) * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1))))"
                     ),
                 ),
                 ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part43", "float(cdiv(K, tile.r)) * (2.0 / estimate.part42)"),
+                ("estimate.part43", "0.0 + estimate.part41 + estimate.part41 + 1.0 * (0.0 / estimate.part42)"),
+                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "float(M * E * 4)"),
+                ("estimate.part47", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part44",
+                    "estimate.part48",
                     (
-                        "0.0 + estimate.part43 + float(estimate.part32) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1)))) + estimate.part43"
-                        " + 1.0 * (0.0 / estimate.part42)"
+                        "estimate.part47 if gcd(16, E, stride2.dlogits_total) < estimate.part47 and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part47 == stride2.dlogits_total %"
+                        " estimate.part47 else 1"
                     ),
                 ),
-                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.nest_warp_start", "4.06"),
+                ("estimate.part49", "tiles(M, tile.m) * tiles(E + (estimate.part48 - 1), tile.i1)"),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.i1))"),
+                ("estimate.part51", "1.0 * estimate.part50 * estimate.part18 * 4.0"),
+                (
+                    "estimate.part52",
+                    (
+                        "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(min(estimate.part52 if estimate.part36 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part52 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.i1), min(estimate.part48, 4))"
+                    ),
+                ),
+                ("estimate.part54", "max(min(estimate.part53, tile.m * tile.i1 // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part55",
+                    (
+                        "cdiv(tile.i1, min(config.warps * gpu.warp_size, cdiv(tile.i1, estimate.part54))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.i1)))"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers * float(estimate.part55)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part28, estimate.part50 *"
+                        " (estimate.part18 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 *"
+                        " estimate.part18 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part50 * (estimate.part18"
+                        " if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part56 - min(min(estimate.part56, 255.0), estimate.part15)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part58", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part57 / rate.clock"),
+                ("estimate.part59", "fitted.nest_peeled * float(estimate.part55) if estimate.part48 > 1 else 0.0"),
+                (
+                    "estimate.part60",
+                    (
+                        "max(min(min(estimate.part52 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part52 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.i1), min(estimate.part48, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part61",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part55) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+                        " estimate.part59) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60))"
+                        " + estimate.part59 + (0.0 if min(estimate.part60,"
+                        " cdiv(tile.i1 * tile.m, config.warps * gpu.warp_size)) == estimate.part54"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part56, 255.0), estimate.part15),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part64", "0.0 + 1.0 * (1.0 / estimate.part42)"),
+                ("estimate.part65", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.select_pass", "47.2"),
-                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
             ),
             legal=(
                 "max(launch.elements, 1) <= 65536",
@@ -1261,20 +3432,23 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
                 "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(M)) <= launch.elements",
+                "tile.i1 <= next_power_of_2(E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
-                    "sigmoid_routing_backward_looped",
+                    "sigmoid_routing_backward_looped_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "saved_expert", "logits", "bias", "dlogits"),
+                    tensors=("dgates", "saved_expert", "logits", "dlogits_total"),
                     scalars=("scale",),
                     values=(
                         "E",
@@ -1283,8 +3457,9 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert)"
-                            " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.saved_expert) < 16 else 1"
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.saved_expert, stride2.dgates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates) < 16 else 1"
                         ),
                         "cdiv(tile.r, 16)",
                         "K",
@@ -1292,16 +3467,87 @@ DESCRIPTION = runtime.Description(
                         "config.stages if gpu.capability > 0 else 1",
                         "divides(tile.r, K)",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.bias",
                         "normalise",
-                        "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "sigmoid_routing_backward_split",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
+                        " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                        " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        (
+                            "tiles(E + ((16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) - 1), tile.i1)"
+                        ),
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "(16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1)"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 1"
+                            " if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "tile.i1",
+                        (
+                            "1 if (16 // min(4, bytes_of(T))"
+                            " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.i1 >= 512"
+                            " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                            " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                            " and stride2.dlogits >= 0 and stride2.dlogits % (16 // min(4, bytes_of(T))) =="
+                            " stride2.dlogits_total % (16 // min(4, bytes_of(T))) else 1) > 1 else 0"
+                            " if stride1.dlogits_total == 1 and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                            " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                            " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1"
+                        ),
+                        "divides(tile.i1, E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, E, stride2.dlogits_total) < 16 //"
+                            " min(4, bytes_of(T)) and tile.i1 >= 512 and E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride2.dlogits_total >= 0"
+                            " and stride1.dlogits == 1 and aligned.dlogits > 0 and stride2.dlogits >= 0"
+                            " and stride2.dlogits % (16 // min(4, bytes_of(T))) == stride2.dlogits_total %"
+                            " (16 // min(4, bytes_of(T))) else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

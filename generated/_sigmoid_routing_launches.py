@@ -43,7 +43,7 @@ DESCRIPTION = runtime.Description(
         upstream=(("gates", "dgates"),),
         results=(("logits", "dlogits"),),
         steps=(
-            runtime.BackwardStep("sigmoid_routing_backward", (), ()),
+            runtime.BackwardStep("sigmoid_routing_backward", ("bias",), ()),
         ),
     ),
     variants=(

@@ -11,8 +11,8 @@ from ._softmax_routing_backward_launches import DESCRIPTION
 
 def softmax_routing_backward(
     dgates: torch.Tensor,
+    saved_expert: torch.Tensor,
     gates: torch.Tensor,
-    saved_expert: torch.Tensor | None = None,
     saved_lse: torch.Tensor | None = None,
     saved_lse_2: torch.Tensor | None = None,
     logits: torch.Tensor | None = None,
@@ -25,8 +25,8 @@ def softmax_routing_backward(
 
     Args:
         dgates: f32[M, K]
+        saved_expert: i32[M, K]
         gates: f32[M, K]
-        saved_expert: i32[M, K], optional
         saved_lse: f32[M], optional
         saved_lse_2: f32[M], optional
         logits: T[M, E]
@@ -39,24 +39,226 @@ def softmax_routing_backward(
     Types:
         T: f32, f16, bf16
     """
-    return KERNEL((dgates, gates, saved_expert, saved_lse, saved_lse_2, logits, dlogits), (), (K, normalise))
+    return KERNEL((dgates, saved_expert, gates, saved_lse, saved_lse_2, logits, dlogits), (), (K, normalise))
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0"])
+def softmax_routing_backward_split_flat_partials(
+    dgates_ptr, gates_ptr, partial_sum_ptr,
+    dgates_stride_0, dgates_stride_1, gates_stride_0, gates_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    r_part_tiles, M, split_r,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_R: tl.constexpr,
+    R_SECTORS: tl.constexpr, K: tl.constexpr, ONE_R_TILE: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_R: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes partial_sum."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_part_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    r_part = pid % r_part_tiles
+    if OVERLAP == "prefetch":
+        dgates_offset = m * dgates_stride_0
+        r_sector = r_part * BLOCK_R + tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
+        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(dgates_offset, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
+        gates_ptrs_2 = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r_sector * gates_stride_1
+        kl.prefetch(gates_ptrs_2, m_mask & (r_sector < K))
+    kl.pdl_wait(OVERLAP)
+    r_first = r_part * BLOCK_R
+    r_end = r_first + BLOCK_R if ONE_R_TILE else K + (PEEL - 1)
+    r_step = BLOCK_R if ONE_R_TILE else split_r * BLOCK_R
+    t2_acc = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+    r_lanes = tl.arange(0, BLOCK_R).to(INT)[None, :]
+    dgates_offset = m * dgates_stride_0
+    r_shift = dgates_offset % PEEL
+    for r_start in tl.range(r_first, r_end, r_step, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
+        r_mask, r_tile = kl.peel((r < K) | EVEN_R, r_start, r_lanes, r_shift, K, PEEL)
+
+        # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K
+        # else 0.0)
+        dgates_ptrs = (
+            dgates_ptr + (kl.multiple_of(dgates_offset, ROW_ALIGN) + r_start * dgates_stride_1)
+            + r_lanes * dgates_stride_1
+        )
+        dgates = kl.load_row(dgates_ptrs, m_mask, r_tile, EVICT)
+        gates_ptrs = (
+            gates_ptr + (kl.multiple_of(m * gates_stride_0, ROW_ALIGN) + r_start * gates_stride_1)
+            + r_lanes * gates_stride_1
+        )
+        gates = kl.load_row(gates_ptrs, m_mask, r_tile, EVICT)
+
+        # let t2 = sum(r: dgates[m, r] * gates[m, r])
+        t2_acc = tl.where(r_mask, t2_acc + dgates * gates, t2_acc)
+    t2 = tl.sum(t2_acc, 1, keep_dims=True)
+    tl.store(partial_sum_ptr + r_part * partial_sum_stride_0 + m * partial_sum_stride_1, t2, m_mask)
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0"])
+def softmax_routing_backward_split_flat_merge(
+    saved_lse_2_ptr, logits_ptr, partial_sum_ptr, dlogits_total_ptr,
+    saved_lse_2_stride_0, logits_stride_0, logits_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    dlogits_total_stride_0, dlogits_total_stride_1,
+    e_tiles, E, M, split_r,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_R_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr, K: tl.constexpr, normalise: tl.constexpr,
+):
+    """Merges the partial results. Writes dlogits_total."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // e_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[None, :]
+    r_parts_mask = r_parts < split_r
+    if OVERLAP == "prefetch":
+        if HAS_SAVED_LSE_2:
+            kl.prefetch(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # let p2 = exp(logits[m, e] - shift2)
+    logits_ptrs = logits_ptr + m * logits_stride_0 + e * logits_stride_1
+    logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
+
+    # let t3 = saved_lse_2[m] ?? 0.0
+    saved_lse_2 = tl.load(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask) if HAS_SAVED_LSE_2 else 0.0
+    partial_sum_ptrs = partial_sum_ptr + r_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & r_parts_mask)
+    t3 = saved_lse_2 if HAS_SAVED_LSE_2 else 0.0
+
+    # let shift2 = 0.0 if t3 == -inf else t3
+    shift2 = tl.where(t3 == float("-inf"), 0.0, t3)
+
+    # let p2 = exp(logits[m, e] - shift2)
+    p2 = tl.exp(logits - shift2)
+
+    # let t2 = sum(r: dgates[m, r] * gates[m, r])
+    t2 = tl.sum(tl.where(r_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
+    dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + e * dlogits_total_stride_1
+    dlogits_total = tl.cast(-(p2 * t2) if 0 < K and not normalise else 0.0, tl.float32)
+    tl.atomic_add(dlogits_total_ptrs, dlogits_total, m_mask & e_mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["M", "split_r", "partial_sum_stride_0"])
+def softmax_routing_backward_split_flat(
+    dgates_ptr, saved_expert_ptr, gates_ptr, saved_lse_ptr, logits_ptr, partial_sum_ptr, dlogits_total_ptr,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, gates_stride_0, gates_stride_1,
+    saved_lse_stride_0, logits_stride_0, logits_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    dlogits_total_stride_0, dlogits_total_stride_1,
+    r_tiles, E, M, split_r,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
+    BLOCK_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dlogits_total."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // r_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    pid_r = pid % r_tiles
+    r = pid_r * BLOCK_R + tl.arange(0, BLOCK_R).to(INT)[None, :]
+    r_mask = (r < K) | EVEN_R
+    r_parts = tl.arange(0, BLOCK_R_PARTS).to(INT)[None, :]
+    r_parts_mask = r_parts < split_r
+    if OVERLAP == "prefetch":
+        r_sector = pid_r * BLOCK_R + tl.arange(0, R_SECTORS).to(INT)[None, :] * 16
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
+        )
+        kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
+        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
+        kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
+        gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r_sector * gates_stride_1
+        kl.prefetch(gates_ptrs, m_mask & (r_sector < K))
+        if HAS_SAVED_LSE:
+            kl.prefetch(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
+    kl.pdl_wait(OVERLAP)
+
+    # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else
+    # 0.0)
+    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+    saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
+    dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
+    dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
+    gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
+    gates = tl.load(gates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
+
+    # let t = saved_lse[m] ?? 0.0
+    saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask) if HAS_SAVED_LSE else 0.0
+    partial_sum_ptrs = partial_sum_ptr + r_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & r_parts_mask)
+
+    # let p = exp(logits[m, saved_expert[m, r]] - shift)
+    logits_ptrs = logits_ptr + m * logits_stride_0 + saved_expert * logits_stride_1
+    logits_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t = saved_lse[m] ?? 0.0
+    t = saved_lse if HAS_SAVED_LSE else 0.0
+
+    # let shift = 0.0 if t == -inf else t
+    shift = tl.where(t == float("-inf"), 0.0, t)
+
+    # let p = exp(logits[m, saved_expert[m, r]] - shift)
+    p = tl.exp(logits - shift)
+
+    # let t2 = sum(r: dgates[m, r] * gates[m, r])
+    t2 = tl.sum(tl.where(r_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
+    dlogits_total_ptrs = dlogits_total_ptr + m * dlogits_total_stride_0 + saved_expert * dlogits_total_stride_1
+    dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
+    dlogits_total_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < E)
+    tl.atomic_add(dlogits_total_ptrs, dlogits_total, dlogits_total_mask, sem="relaxed")
+    in_range = ~(m_mask & r_mask & ((saved_expert >= E) | (saved_expert < 0)))
+    tl.device_assert(
+        in_range,
+        "softmax_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values of"
+        " 'saved_expert'"
+    )
 
 
 @triton.jit(do_not_specialize=["M"])
-def softmax_routing_backward_row(
-    dgates_ptr, gates_ptr, saved_expert_ptr, saved_lse_ptr, saved_lse_2_ptr, logits_ptr, dlogits_total_ptr,
-    dgates_stride_0, dgates_stride_1, gates_stride_0, gates_stride_1, saved_expert_stride_0, saved_expert_stride_1,
+def softmax_routing_backward_split_flat_2(
+    dlogits_ptr, dlogits_total_ptr,
+    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
+    E, M,
+    INT: tl.constexpr, BLOCK_M_E: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, EVEN_M_E: tl.constexpr,
+    PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Several programs share each row, and their partial results are merged, with adjacent dimensions taken as one.
+    Writes dlogits."""
+    pid_m_e = tl.program_id(0).to(INT)
+    m_e = pid_m_e * BLOCK_M_E + tl.arange(0, BLOCK_M_E).to(INT)
+    kl.pdl_wait(OVERLAP)
+    m_e_test = (m_e < kl.multiple_of(M * E, ALIGN)) | EVEN_M_E
+    m_e_lanes = tl.arange(0, BLOCK_M_E).to(INT)
+    _, m_e_tile = kl.peel(m_e_test, pid_m_e * BLOCK_M_E, m_e_lanes, 0, kl.multiple_of(M * E, ALIGN), PEEL)
+    dlogits_total = kl.load_row(dlogits_total_ptr + m_e * dlogits_total_stride_1, True, m_e_tile, "")
+
+    # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else
+    # 0.0)
+    dlogits_ptrs = dlogits_ptr + m_e * dlogits_stride_1
+    kl.store_row(dlogits_ptrs, dlogits_total.to(T), True, m_e_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["M"])
+def softmax_routing_backward_row_flat(
+    dgates_ptr, saved_expert_ptr, gates_ptr, saved_lse_ptr, saved_lse_2_ptr, logits_ptr, dlogits_total_ptr,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, gates_stride_0, gates_stride_1,
     saved_lse_stride_0, saved_lse_2_stride_0, logits_stride_0, logits_stride_1, dlogits_total_stride_0,
     dlogits_total_stride_1,
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr, EVEN_R: tl.constexpr,
     FULL_R: tl.constexpr, USED_R: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr,
-    HAS_SAVED_LSE_2: tl.constexpr, R_SECTORS: tl.constexpr, HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
-    EVICT: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, normalise: tl.constexpr,
-    HAS_CHECK: tl.constexpr,
+    HAS_SAVED_LSE_2: tl.constexpr, R_SECTORS: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, EVICT: tl.constexpr,
+    normalise: tl.constexpr,
 ):
-    """Each row is read once and held in registers. Writes dlogits_total."""
+    """Each row is read once and held in registers, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -76,15 +278,15 @@ def softmax_routing_backward_row(
         kl.prefetch(dgates_ptrs, m_mask & (r_sector < K))
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r_sector * gates_stride_1
         kl.prefetch(gates_ptrs, m_mask & (r_sector < K))
-        if HAS_SAVED_EXPERT:
-            m_multiple_of = kl.multiple_of(m * saved_expert_stride_0, ALIGN)
-            saved_expert_ptrs = saved_expert_ptr + m_multiple_of + r_sector * saved_expert_stride_1
-            kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r_sector * saved_expert_stride_1
+        )
+        kl.prefetch(saved_expert_ptrs, m_mask & (r_sector < K))
         if HAS_SAVED_LSE:
             kl.prefetch(saved_lse_ptr + m * saved_lse_stride_0, m_mask)
     kl.pdl_wait(OVERLAP)
 
-    # let expert = argtop(e: logits[m, e], r)
+    # let p2 = exp(logits[m, e] - shift2)
     logits_offset = m * logits_stride_0
     logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
@@ -92,31 +294,24 @@ def softmax_routing_backward_row(
     # let t3 = saved_lse_2[m] ?? 0.0
     saved_lse_2 = tl.load(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask) if HAS_SAVED_LSE_2 else 0.0
 
-    # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
+    # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else
+    # 0.0)
     dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
     dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
     gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
     gates = tl.load(gates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-    # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-    m_multiple_of = kl.multiple_of(m * saved_expert_stride_0, ALIGN)
-    if HAS_SAVED_EXPERT:
-        saved_expert = tl.load(
-            saved_expert_ptr + m_multiple_of + r * saved_expert_stride_1, m_mask & r_mask, other=0,
-            eviction_policy=EVICT
-        ).to(INT)
-    else:
-        saved_expert = 0
+    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+    saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
 
     # let t = saved_lse[m] ?? 0.0
     saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask) if HAS_SAVED_LSE else 0.0
-    logits_index = saved_expert if HAS_SAVED_EXPERT else 0
 
-    # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-    logits_ptrs = logits_ptr + logits_offset + logits_index * logits_stride_1
-    logits_ptrs = tl.broadcast_to(logits_ptrs, (BLOCK_M, BLOCK_R))
-    logits_mask = m_mask & r_mask & (logits_index >= 0) & (logits_index < kl.multiple_of(E, ALIGN))
-    logits_2 = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    # let p = exp(logits[m, saved_expert[m, r]] - shift)
+    logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
+    logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
+    logits_saved_expert = tl.load(
+        logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
+    ).to(tl.float32)
 
     # let t3 = saved_lse_2[m] ?? 0.0
     t3 = saved_lse_2 if HAS_SAVED_LSE_2 else 0.0
@@ -128,20 +323,7 @@ def softmax_routing_backward_row(
     p2 = tl.exp(logits - shift2)
 
     # let t2 = sum(r: dgates[m, r] * gates[m, r])
-    t2 = kl.as_scalar_if_one(tl.sum(tl.where(r_mask, dgates * gates, 0.0), 1, keep_dims=True))
-    keys = tl.cast(kl.order_key(logits), tl.int64) << 32
-    logits_int = (logits.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-    keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
-    keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-    keys_best_of = kl.best_of(keys, 1, (BLOCK_M, BEST), 1)
-    if RANKS > 0:
-        selected = kl.extract(keys, None, r, 1, RANKS)
-    else:
-        selected = kl.at_rank(keys_best_of, None if ALL_RANKS else r, 1, (BLOCK_M, BLOCK_R))
-
-    # let expert = argtop(e: logits[m, e], r)
-    selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-    expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
+    t2 = tl.sum(tl.where(r_mask, dgates * gates, 0.0), 1, keep_dims=True)
 
     # let t = saved_lse[m] ?? 0.0
     t = saved_lse if HAS_SAVED_LSE else 0.0
@@ -149,73 +331,37 @@ def softmax_routing_backward_row(
     # let shift = 0.0 if t == -inf else t
     shift = tl.where(t == float("-inf"), 0.0, t)
 
-    # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-    p = tl.exp(logits_2 - shift)
+    # let p = exp(logits[m, saved_expert[m, r]] - shift)
+    p = tl.exp(logits_saved_expert - shift)
     dlogits_total_offset = m * dlogits_total_stride_0
     dlogits_total_ptrs = dlogits_total_ptr + kl.multiple_of(dlogits_total_offset, ALIGN) + e * dlogits_total_stride_1
     dlogits_total = tl.cast(-(p2 * t2) if 0 < K and not normalise else 0.0, tl.float32)
     tl.atomic_add(dlogits_total_ptrs, dlogits_total, m_mask & e_mask, sem="relaxed")
-    dlogits_total_ptrs = dlogits_total_ptr + dlogits_total_offset + expert * dlogits_total_stride_1
+    dlogits_total_saved_expert_ptrs = dlogits_total_ptr + dlogits_total_offset + saved_expert * dlogits_total_stride_1
     dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
-    dlogits_total_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-    tl.atomic_add(dlogits_total_ptrs, dlogits_total, dlogits_total_mask, sem="relaxed")
-    if HAS_CHECK:
-        in_range = ~(m_mask & r_mask & ((logits_index >= kl.multiple_of(E, ALIGN)) | (logits_index < 0)))
-        tl.device_assert(
-            in_range,
-            "softmax_routing_backward: a subscript of logits[m, saved_expert[m, r] if given(saved_expert)"
-            " else 0] is out of range; check the values of 'saved_expert'"
-        )
+    dlogits_total_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
+    tl.atomic_add(dlogits_total_saved_expert_ptrs, dlogits_total, dlogits_total_saved_expert_mask, sem="relaxed")
+    in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
+    tl.device_assert(
+        in_range,
+        "softmax_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values of"
+        " 'saved_expert'"
+    )
 
 
 @triton.jit(do_not_specialize=["M"])
-def softmax_routing_backward_row_2(
-    dlogits_ptr, dlogits_total_ptr,
-    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
-    e_tiles, E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
-    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Each row is read once and held in registers. Writes dlogits."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // e_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-    m_mask = m < M
-    pid_e = pid % e_tiles
-    kl.pdl_wait(OVERLAP)
-    e_shift = m * dlogits_total_stride_0
-    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    dlogits_total_ptrs = (
-        dlogits_total_ptr + (kl.multiple_of(e_shift, ROW_ALIGN) + pid_e * BLOCK_E * dlogits_total_stride_1)
-        + e_lanes * dlogits_total_stride_1
-    )
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-    e_shift = e_shift % PEEL
-    _, e_tile = kl.peel(e_test, pid_e * BLOCK_E, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
-    dlogits_total = kl.load_row(dlogits_total_ptrs, m_mask, e_tile, "")
-
-    # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
-    dlogits_ptrs = (
-        dlogits_ptr + (kl.multiple_of(m * dlogits_stride_0, ROW_ALIGN) + pid_e * BLOCK_E * dlogits_stride_1)
-        + e_lanes * dlogits_stride_1
-    )
-    kl.store_row(dlogits_ptrs, dlogits_total.to(T), m_mask, e_tile, EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["M"])
-def softmax_routing_backward_streamed(
-    dgates_ptr, gates_ptr, saved_expert_ptr, saved_lse_ptr, saved_lse_2_ptr, logits_ptr, dlogits_total_ptr,
-    dgates_stride_0, dgates_stride_1, gates_stride_0, gates_stride_1, saved_expert_stride_0, saved_expert_stride_1,
+def softmax_routing_backward_looped_flat(
+    dgates_ptr, saved_expert_ptr, gates_ptr, saved_lse_ptr, saved_lse_2_ptr, logits_ptr, dlogits_total_ptr,
+    dgates_stride_0, dgates_stride_1, saved_expert_stride_0, saved_expert_stride_1, gates_stride_0, gates_stride_1,
     saved_lse_stride_0, saved_lse_2_stride_0, logits_stride_0, logits_stride_1, dlogits_total_stride_0,
     dlogits_total_stride_1,
     E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
     K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr, normalise: tl.constexpr, EVICT: tl.constexpr,
-    HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, BEST: tl.constexpr, HAS_CHECK: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr,
 ):
-    """Each program reads its rows once, keeping their best keys in registers. Writes dlogits_total."""
+    """Each program loops along its rows, with adjacent dimensions taken as one. Writes dlogits_total."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -231,7 +377,8 @@ def softmax_routing_backward_streamed(
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
         r_mask = (r < K) | EVEN_R
 
-        # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
+        # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K
+        # else 0.0)
         dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
         dgates = tl.load(dgates_ptrs, m_mask & r_mask)
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
@@ -249,15 +396,13 @@ def softmax_routing_backward_streamed(
     # let shift2 = 0.0 if t3 == -inf else t3
     shift2 = tl.where(t3 == float("-inf"), 0.0, t3)
     dlogits_total_offset = m * dlogits_total_stride_0
-    for e_start_2 in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-        e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
 
-        # let expert = argtop(e: logits[m, e], r)
+        # let p2 = exp(logits[m, e] - shift2)
         logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-
-        # let p2 = exp(logits[m, e] - shift2)
         p2 = tl.exp(logits - shift2)
         dlogits_total_ptrs = (
             dlogits_total_ptr + kl.multiple_of(dlogits_total_offset, ALIGN) + e * dlogits_total_stride_1
@@ -266,78 +411,58 @@ def softmax_routing_backward_streamed(
         tl.atomic_add(dlogits_total_ptrs, dlogits_total, m_mask & e_mask, sem="relaxed")
 
     # let t = saved_lse[m] ?? 0.0
-    m_multiple_of = kl.multiple_of(m * saved_expert_stride_0, ALIGN)
     saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask) if HAS_SAVED_LSE else 0.0
     t = saved_lse if HAS_SAVED_LSE else 0.0
 
     # let shift = 0.0 if t == -inf else t
     shift = tl.where(t == float("-inf"), 0.0, t)
-    for r_start in range(0, K, BLOCK_R):
+    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
         r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, :]
         r_mask = (r < K) | EVEN_R
 
-        # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
+        # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K
+        # else 0.0)
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+        )
+        saved_expert = tl.load(saved_expert_ptrs, m_mask & r_mask, other=0, eviction_policy=EVICT).to(INT)
         dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
         dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
         gates = tl.load(gates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
 
-        # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-        if HAS_SAVED_EXPERT:
-            saved_expert = tl.load(
-                saved_expert_ptr + m_multiple_of + r * saved_expert_stride_1, m_mask & r_mask, other=0,
-                eviction_policy=EVICT
-            ).to(INT)
-        else:
-            saved_expert = 0
-        logits_index = saved_expert if HAS_SAVED_EXPERT else 0
-        logits_ptrs_2 = logits_ptr + logits_offset + logits_index * logits_stride_1
-        logits_ptrs_2 = tl.broadcast_to(logits_ptrs_2, (BLOCK_M, BLOCK_R))
-        logits_mask = m_mask & r_mask & (logits_index >= 0) & (logits_index < kl.multiple_of(E, ALIGN))
-        logits_2 = tl.load(logits_ptrs_2, logits_mask, eviction_policy=EVICT).to(tl.float32)
-        best = tl.full((BLOCK_M, BEST), kl.lowest(tl.int64), tl.int64)
-        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-
-            # let expert = argtop(e: logits[m, e], r)
-            logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-            logits = tl.load(logits_ptrs, m_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-            keys = tl.cast(kl.order_key(logits), tl.int64) << 32
-            logits_int = (logits.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-            keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
-            keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-            best = kl.merge_best(best, 1, keys, 1)
-        selected = kl.at_rank(best, r, 1, (BLOCK_M, BLOCK_R))
-
-        # let expert = argtop(e: logits[m, e], r)
-        selected_test = selected == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(selected_test, -1, (~(selected >> 1) & 2147483647).to(INT).to(INT))
-
-        # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-        p = tl.exp(logits_2 - shift)
-        dlogits_total_ptrs = dlogits_total_ptr + dlogits_total_offset + expert * dlogits_total_stride_1
+        # let p = exp(logits[m, saved_expert[m, r]] - shift)
+        logits_saved_expert_ptrs = logits_ptr + logits_offset + saved_expert * logits_stride_1
+        logits_saved_expert_mask = m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
+        logits_saved_expert = tl.load(
+            logits_saved_expert_ptrs, logits_saved_expert_mask, eviction_policy=EVICT
+        ).to(tl.float32)
+        p = tl.exp(logits_saved_expert - shift)
+        dlogits_total_saved_expert_ptrs = (
+            dlogits_total_ptr + dlogits_total_offset + saved_expert * dlogits_total_stride_1
+        )
         dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
-        dlogits_total_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        tl.atomic_add(dlogits_total_ptrs, dlogits_total, dlogits_total_mask, sem="relaxed")
-        if HAS_CHECK:
-            in_range = ~(m_mask & r_mask & ((logits_index >= kl.multiple_of(E, ALIGN)) | (logits_index < 0)))
-            tl.device_assert(
-                in_range,
-                "softmax_routing_backward: a subscript of logits[m, saved_expert[m, r] if given(saved_expert)"
-                " else 0] is out of range; check the values of 'saved_expert'"
-            )
+        dlogits_total_saved_expert_mask = (
+            m_mask & r_mask & (saved_expert >= 0) & (saved_expert < kl.multiple_of(E, ALIGN))
+        )
+        tl.atomic_add(dlogits_total_saved_expert_ptrs, dlogits_total, dlogits_total_saved_expert_mask, sem="relaxed")
+        in_range = ~(m_mask & r_mask & ((saved_expert >= kl.multiple_of(E, ALIGN)) | (saved_expert < 0)))
+        tl.device_assert(
+            in_range,
+            "softmax_routing_backward: a subscript of dlogits[m, saved_expert[m, r]] is out of range; check the values"
+            " of 'saved_expert'"
+        )
 
 
 @triton.jit(do_not_specialize=["M"])
-def softmax_routing_backward_streamed_2(
+def softmax_routing_backward_split(
     dlogits_ptr, dlogits_total_ptr,
     dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
     e_tiles, E, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_E: tl.constexpr, PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Each program reads its rows once, keeping their best keys in registers. Writes dlogits."""
+    """Several programs share each row, and their partial results are merged. Writes dlogits."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // e_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -356,7 +481,8 @@ def softmax_routing_backward_streamed_2(
     _, e_tile = kl.peel(e_test, pid_e * BLOCK_E, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
     dlogits_total = kl.load_row(dlogits_total_ptrs, m_mask, e_tile, "")
 
-    # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
+    # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else
+    # 0.0)
     dlogits_ptrs = (
         dlogits_ptr + (kl.multiple_of(m * dlogits_stride_0, ROW_ALIGN) + pid_e * BLOCK_E * dlogits_stride_1)
         + e_lanes * dlogits_stride_1
@@ -366,140 +492,38 @@ def softmax_routing_backward_streamed_2(
 
 @triton.jit(do_not_specialize=["M"])
 def softmax_routing_backward_looped(
-    dgates_ptr, gates_ptr, saved_expert_ptr, saved_lse_ptr, saved_lse_2_ptr, logits_ptr, dlogits_total_ptr,
-    dgates_stride_0, dgates_stride_1, gates_stride_0, gates_stride_1, saved_expert_stride_0, saved_expert_stride_1,
-    saved_lse_stride_0, saved_lse_2_stride_0, logits_stride_0, logits_stride_1, dlogits_total_stride_0,
-    dlogits_total_stride_1,
-    E, M,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, R_SECTORS: tl.constexpr,
-    K: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr, normalise: tl.constexpr, EVICT: tl.constexpr,
-    HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_CHECK: tl.constexpr,
+    dlogits_ptr, dlogits_total_ptr,
+    dlogits_stride_0, dlogits_stride_1, dlogits_total_stride_0, dlogits_total_stride_1,
+    e_tiles, E, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, ROW_ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
+    ALIGN: tl.constexpr, EVEN_E: tl.constexpr, PEEL: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
-    """Each program loops along its rows. Writes dlogits_total."""
-    pid_m = tl.program_id(0).to(INT)
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    """Each program loops along its rows. Writes dlogits."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // e_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    if OVERLAP == "prefetch":
-        r_sector = tl.arange(0, R_SECTORS).to(INT)[None, None, :] * 16
-        dgates_ptrs_2 = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r_sector * dgates_stride_1
-        kl.prefetch(dgates_ptrs_2, m_mask & (r_sector < K))
-        gates_ptrs_2 = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r_sector * gates_stride_1
-        kl.prefetch(gates_ptrs_2, m_mask & (r_sector < K))
+    pid_e = pid % e_tiles
     kl.pdl_wait(OVERLAP)
-    t2_acc = tl.zeros((BLOCK_M, 1, BLOCK_R), tl.float32)
-    for r_start in tl.range(0, K, BLOCK_R, num_stages=STAGES):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-        r_mask = (r < K) | EVEN_R
+    e_shift = m * dlogits_total_stride_0
+    e_lanes = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    dlogits_total_ptrs = (
+        dlogits_total_ptr + (kl.multiple_of(e_shift, ROW_ALIGN) + pid_e * BLOCK_E * dlogits_total_stride_1)
+        + e_lanes * dlogits_total_stride_1
+    )
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_test = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+    e_shift = e_shift % PEEL
+    _, e_tile = kl.peel(e_test, pid_e * BLOCK_E, e_lanes, e_shift, kl.multiple_of(E, ALIGN), PEEL)
+    dlogits_total = kl.load_row(dlogits_total_ptrs, m_mask, e_tile, "")
 
-        # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask)
-        gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
-        gates = tl.load(gates_ptrs, m_mask & r_mask)
-
-        # let t2 = sum(r: dgates[m, r] * gates[m, r])
-        t2_acc = tl.where(r_mask, t2_acc + dgates * gates, t2_acc)
-    t2 = tl.sum(t2_acc, 2, keep_dims=True)
-
-    # let t3 = saved_lse_2[m] ?? 0.0
-    logits_offset = m * logits_stride_0
-    saved_lse_2 = tl.load(saved_lse_2_ptr + m * saved_lse_2_stride_0, m_mask) if HAS_SAVED_LSE_2 else 0.0
-    t3 = saved_lse_2 if HAS_SAVED_LSE_2 else 0.0
-
-    # let shift2 = 0.0 if t3 == -inf else t3
-    shift2 = tl.where(t3 == float("-inf"), 0.0, t3)
-    dlogits_total_offset = m * dlogits_total_stride_0
-    for e_start_2 in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-        e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)[None, :, None]
-        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-
-        # let expert = argtop(e: logits[m, e], r)
-        logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-        logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-
-        # let p2 = exp(logits[m, e] - shift2)
-        p2 = tl.exp(logits - shift2)
-        dlogits_total_ptrs = (
-            dlogits_total_ptr + kl.multiple_of(dlogits_total_offset, ALIGN) + e * dlogits_total_stride_1
-        )
-        dlogits_total = tl.cast(-(p2 * t2) if 0 < K and not normalise else 0.0, tl.float32)
-        tl.atomic_add(dlogits_total_ptrs, dlogits_total, m_mask & e_mask, sem="relaxed")
-
-    # let t = saved_lse[m] ?? 0.0
-    m_multiple_of = kl.multiple_of(m * saved_expert_stride_0, ALIGN)
-    saved_lse = tl.load(saved_lse_ptr + m * saved_lse_stride_0, m_mask) if HAS_SAVED_LSE else 0.0
-    t = saved_lse if HAS_SAVED_LSE else 0.0
-
-    # let shift = 0.0 if t == -inf else t
-    shift = tl.where(t == float("-inf"), 0.0, t)
-    for r_start in range(0, K, BLOCK_R):
-        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :]
-        r_mask = (r < K) | EVEN_R
-
-        # dlogits[m, expert] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else 0.0)
-        dgates_ptrs = dgates_ptr + kl.multiple_of(m * dgates_stride_0, ALIGN) + r * dgates_stride_1
-        dgates = tl.load(dgates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-        gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
-        gates = tl.load(gates_ptrs, m_mask & r_mask, eviction_policy=EVICT)
-
-        # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-        if HAS_SAVED_EXPERT:
-            saved_expert = tl.load(
-                saved_expert_ptr + m_multiple_of + r * saved_expert_stride_1, m_mask & r_mask, other=0,
-                eviction_policy=EVICT
-            ).to(INT)
-        else:
-            saved_expert = 0
-        logits_index = saved_expert if HAS_SAVED_EXPERT else 0
-        logits_ptrs_2 = logits_ptr + logits_offset + logits_index * logits_stride_1
-        logits_ptrs_2 = tl.broadcast_to(logits_ptrs_2, (BLOCK_M, 1, BLOCK_R))
-        logits_mask = m_mask & r_mask & (logits_index >= 0) & (logits_index < kl.multiple_of(E, ALIGN))
-        logits_2 = tl.load(logits_ptrs_2, logits_mask, eviction_policy=EVICT).to(tl.float32)
-
-        # The key that is wanted lies between low and high.
-        low, high, surplus, deficit = kl.whole_range(r, (BLOCK_M, 1, BLOCK_R), tl.int64)
-        while kl.any(low < high):
-            pivot = kl.next_pivot(low, high, surplus, deficit)
-            weight = tl.zeros((BLOCK_M, BLOCK_E, BLOCK_R), INT)
-            above = tl.full((BLOCK_M, BLOCK_E, BLOCK_R), kl.highest(tl.int64), tl.int64)
-            below = tl.full((BLOCK_M, BLOCK_E, BLOCK_R), kl.lowest(tl.int64), tl.int64)
-            for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
-                e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :, None]
-                e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-
-                # let expert = argtop(e: logits[m, e], r)
-                logits_ptrs = logits_ptr + kl.multiple_of(logits_offset, ALIGN) + e * logits_stride_1
-                logits = tl.load(logits_ptrs, m_mask & e_mask).to(tl.float32)
-                keys = tl.cast(kl.order_key(logits), tl.int64) << 32
-                logits_int = (logits.to(tl.float32).to(tl.int32, bitcast=True).to(INT) == -2147483648).to(INT)
-                keys = tl.cast(keys | (tl.cast(2147483647 - e, tl.int64) << 1 | logits_int), tl.int64)
-                keys = tl.where(e_mask, keys, kl.lowest(tl.int64))
-                weight, above, below = kl.add_sides(weight, above, below, keys, 1, pivot)
-            weight_sum = tl.sum(weight, 1, keep_dims=True)
-            above_min = tl.min(above, 1, keep_dims=True)
-            below_max = tl.max(below, 1, keep_dims=True)
-            low, high, surplus, deficit = kl.narrowed_range(
-                low, high, surplus, deficit, weight_sum, r, above_min, below_max
-            )
-
-        # let expert = argtop(e: logits[m, e], r)
-        low_test = low == tl.full((), -9223372036854775808, tl.int64)
-        expert = tl.where(low_test, -1, (~(low >> 1) & 2147483647).to(INT).to(INT))
-
-        # let p = exp(logits[m, saved_expert[m, r] ?? 0] - shift)
-        p = tl.exp(logits_2 - shift)
-        dlogits_total_ptrs = dlogits_total_ptr + dlogits_total_offset + expert * dlogits_total_stride_1
-        dlogits_total = dgates * gates + (-(p * t2) if normalise else 0.0) if 0 < K else dgates * gates
-        dlogits_total_mask = m_mask & r_mask & (expert >= 0) & (expert < kl.multiple_of(E, ALIGN))
-        tl.atomic_add(dlogits_total_ptrs, dlogits_total, dlogits_total_mask, sem="relaxed")
-        if HAS_CHECK:
-            in_range = ~(m_mask & r_mask & ((logits_index >= kl.multiple_of(E, ALIGN)) | (logits_index < 0)))
-            tl.device_assert(
-                in_range,
-                "softmax_routing_backward: a subscript of logits[m, saved_expert[m, r] if given(saved_expert)"
-                " else 0] is out of range; check the values of 'saved_expert'"
-            )
+    # dlogits[m, saved_expert[m, r]] += dgates[m, r] * gates[m, r] + ((-(p * t2) if normalise else 0.0) if 0 < K else
+    # 0.0)
+    dlogits_ptrs = (
+        dlogits_ptr + (kl.multiple_of(m * dlogits_stride_0, ROW_ALIGN) + pid_e * BLOCK_E * dlogits_stride_1)
+        + e_lanes * dlogits_stride_1
+    )
+    kl.store_row(dlogits_ptrs, dlogits_total.to(T), m_mask, e_tile, EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing_backward, DESCRIPTION, digest="a7504120479b")
+KERNEL = runtime.Kernel(softmax_routing_backward, DESCRIPTION, digest="b7ba03644aae")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing_backward",
-    digest="a7504120479b",
+    digest="b7ba03644aae",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -13,8 +13,8 @@ DESCRIPTION = runtime.Description(
         sizes=("M", "E"),
         tensors=(
             runtime.Tensor("dgates", "f32", ("M", "K")),
+            runtime.Tensor("saved_expert", "i32", ("M", "K")),
             runtime.Tensor("gates", "f32", ("M", "K")),
-            runtime.Tensor("saved_expert", "i32", ("M", "K"), optional=True),
             runtime.Tensor("saved_lse", "f32", ("M",), optional=True),
             runtime.Tensor("saved_lse_2", "f32", ("M",), optional=True),
             runtime.Tensor("logits", "T", ("M", "E")),
@@ -28,7 +28,6 @@ DESCRIPTION = runtime.Description(
             ("K >= 0", "K must be at least 0"),
             ("K >= 0", "it requires K >= 0"),
             ("K <= E and E <= 4096", "it requires K <= E and E <= 4096"),
-            ("E <= 2147483648", "'argtop' takes at most 2 ** 31 values of 'e'"),
         ),
         magnitudes=(
             "abs(K)",
@@ -36,13 +35,921 @@ DESCRIPTION = runtime.Description(
     ),
     variants=(
         runtime.Variant(
-            name="row",
-            digest="38e62b7e527d",
-            applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
+            name="split_flat",
+            digest="c3feb2d9dcec",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="M < 4 * gpu.sms and K > 8192 and not divides(fit(64, max(16, 2 * E - 1)), E)",
+            knobs=(
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "tile.m_e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 3"
+                        " if launch.elements <= 1638 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+                        " or cdiv(cdiv(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r),"
+                        " split.r) > 2) and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+                " estimate.part26, estimate.part32,"
+                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31 * estimate.part36 + estimate.part25) +"
+                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part26 + estimate.part32 + estimate.part37)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part40) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part41 + (float(M * 4) if given.saved_lse_2 else 0.0) +"
+                " estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
+                " (0.0 + estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
+                " 0.0))) / rate.memory, estimate.part66, estimate.part71,"
+                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part70 * max(estimate.part40 / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part71 + estimate.part74)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part75 + estimate.part75 + float(estimate.part76 * bytes_of(T)) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part76 * bytes_of(T)), 1.0), 0.0) +"
+                " (float(M * 4) if given.saved_lse else 0.0) + estimate.part42 *"
+                " max(1.0 - estimate.part3 / max(estimate.part42, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part76 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part76 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part93, estimate.part97,"
+                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part89)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part96 * estimate.part36 + estimate.part92) +"
+                " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part100) + fitted.nest_not_overlapped *"
+                " (estimate.part93 + estimate.part97 + estimate.part100)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part43 * max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) +"
+                " estimate.part41) / rate.memory, estimate.part111, estimate.part115,"
+                " (estimate.part116 * (estimate.part73 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part114 * estimate.part36 + estimate.part110) +"
+                " max(estimate.part116 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part117) + fitted.nest_not_overlapped *"
+                " (estimate.part111 + estimate.part115 + estimate.part117))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("stride2.partial_sum", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m_e)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "float(split.r * M * 4)"),
+                (
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.r, 1)"),
+                (
+                    "estimate.part5",
+                    (
+                        "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
+                    ),
+                ),
+                ("estimate.part6", "cdiv(cdiv(K + (estimate.part5 - 1), tile.r), split.r)"),
+                ("estimate.part7", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
+                (
+                    "estimate.part10",
+                    (
+                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8 if stride2.dgates == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8 if stride2.gates == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride2.gates) else 1.0)"
+                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part12", "gcd(16, stride1.dgates, M) < 16"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.dgates == 1 and stride1.gates == 1"
+                        " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dgates, stride2.gates)"
+                        " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part14", "gcd(16, stride2.dgates, K) < 16"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r), min(estimate.part5, 4))"
+                    ),
+                ),
+                ("estimate.part16", "max(min(estimate.part15, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part17",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.r)))",
+                ),
+                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part16))"),
+                ("estimate.part19", "float(cdiv(tile.r, estimate.part18) * estimate.part17)"),
+                ("estimate.part20", "gcd(16, stride1.gates, M) < 16"),
+                ("estimate.part21", "gcd(16, stride2.gates, K) < 16"),
+                (
+                    "estimate.part22",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+                        " if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
+                        " if stride1.gates == 1 else 1, tile.r), min(estimate.part5, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
+                        " (0.0 + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " estimate.part19 + fitted.nest_registers * estimate.part19)"
+                    ),
+                ),
+                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part25",
+                    (
+                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 + estimate.part11) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part26", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part25 / rate.clock"),
+                ("estimate.part27", "fitted.nest_peeled * estimate.part19 if estimate.part5 > 1 else 0.0"),
+                ("estimate.part28", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part29", "config.stages if estimate.part16 > 1 else 1"),
+                (
+                    "estimate.part30",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part18) * estimate.part17 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
+                        " estimate.part15)) + estimate.part27) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
+                        " estimate.part22)) + estimate.part27 +"
+                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part16"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17, min(estimate.part30, tile.m))) +"
+                        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) +"
+                        " (0.0 + float(estimate.part17) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part16)))) +"
+                        " (fitted.nest_across_warps if estimate.part18 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part16)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part35",
+                    (
+                        "0.0 + float(estimate.part6) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part34)"
+                    ),
+                ),
+                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))"),
+                (
+                    "estimate.part39",
+                    (
+                        "max(estimate.part38 * fit(E, min(4096, config.merge)), estimate.part38 *"
+                        " next_power_of_2(split.r))"
+                    ),
+                ),
+                ("estimate.part40", "float(fit(8, estimate.part39 // 512))"),
+                ("estimate.part41", "0.0 + float(M * E * bytes_of(T))"),
+                ("estimate.part42", "float(min(M * split.r, split.r * M) * 4)"),
+                ("estimate.part43", "float(M * E * 4)"),
+                ("estimate.part44", "tiles(M, estimate.part38) * tiles(E, fit(E, min(4096, config.merge)))"),
+                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, min(4096, config.merge))))"),
+                ("estimate.part46", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part38))"),
+                ("estimate.part47", "1.0 * estimate.part45 * estimate.part46 * float(bytes_of(T))"),
+                ("estimate.part48", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part49", "1.0 * float(max(split.r, 1)) * estimate.part46 * 4.0"),
+                ("estimate.part50", "max(1.0, float(max(split.r, 1)) if stride2.partial_sum == 1 else 1.0)"),
+                ("estimate.part51", "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part52",
+                    (
+                        "min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(estimate.part52, estimate.part38),"
+                        " min(min(1 if gcd(16, stride2.logits, E) < 16"
+                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, fit(E, min(4096, config.merge))))"
+                    ),
+                ),
+                ("estimate.part54", "fit(8, estimate.part39 // 512) * gpu.warp_size"),
+                ("estimate.part55", "max(min(estimate.part53, estimate.part39 // estimate.part54), 1)"),
+                (
+                    "estimate.part56",
+                    (
+                        "cdiv(estimate.part38, min(estimate.part38,"
+                        " cdiv(estimate.part54 * estimate.part55, fit(E, min(4096, config.merge)))))"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "cdiv(fit(E, min(4096, config.merge)),"
+                        " min(estimate.part54, cdiv(fit(E, min(4096, config.merge)), estimate.part55))) *"
+                        " estimate.part56"
+                    ),
+                ),
+                ("estimate.part58", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part59", "min(estimate.part58 if stride1.saved_lse_2 == 1 else 1, estimate.part38)"),
+                (
+                    "estimate.part60",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.r))"
+                    ),
+                ),
+                ("estimate.part61", "min(estimate.part54, cdiv(next_power_of_2(split.r), estimate.part55))"),
+                ("estimate.part62", "cdiv(next_power_of_2(split.r), estimate.part61) * estimate.part56"),
+                (
+                    "estimate.part63",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part53 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part57) +"
+                        " ((1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part56)"
+                        " if given.saved_lse_2 else 0.0) +"
+                        " (1.0 if max(estimate.part60, min(estimate.part30, estimate.part38)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part57, estimate.part56, estimate.part62))) + 1.0"
+                    ),
+                ),
+                ("estimate.part64", "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part54))"),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.logits == 1"
+                        " else 1.0), estimate.part45 * (estimate.part46"
+                        " if estimate.part45 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part46 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part46 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+                        " if given.saved_lse_2 else 0.0) * estimate.part48 / 1.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part46 *"
+                        " (float(max(split.r, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + 1.0 *"
+                        " estimate.part45 * estimate.part46 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 if estimate.part45 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part54) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part66", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part65 / rate.clock"),
+                (
+                    "estimate.part67",
+                    (
+                        "min(1 if gcd(16, stride1.dlogits_total, M) < 16"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "max(min(estimate.part67, estimate.part38),"
+                        " min(min(1 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, fit(E, min(4096, config.merge))))"
+                    ),
+                ),
+                ("estimate.part69", "min(gpu.warp_size, cdiv(next_power_of_2(split.r), estimate.part55))"),
+                (
+                    "estimate.part70",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part56 * 4 + estimate.part57 *"
+                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part62 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part53)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, cdiv(estimate.part38, estimate.part54)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0"
+                        " if given.saved_lse_2 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part62,"
+                        " max(estimate.part60, min(estimate.part30, estimate.part38)))) +"
+                        " (0.0 if min(max(estimate.part60, min(estimate.part30, estimate.part38)),"
+                        " cdiv(next_power_of_2(split.r) * estimate.part38, estimate.part54)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part62))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(fit(E, min(4096, config.merge)) * estimate.part38,"
+                        " estimate.part54)) == estimate.part55"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) +"
+                        " (0.0 + float(estimate.part56) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+                        " (fitted.nest_across_warps if estimate.part61 > estimate.part69 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part54) * estimate.part70 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part54),"
+                        " float(gpu.shared_bytes) / max(0.0 *"
+                        " (0.0 + estimate.part47 + (1.0 * estimate.part46 * 4.0 if given.saved_lse_2 else 0.0) +"
+                        " estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part73", "0.0 + 1.0 * (1.0 / estimate.part34)"),
+                ("estimate.part74", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part76", "min(M * K, M * E)"),
+                ("estimate.part77", "tiles(M, tile.m) * tiles(K, tile.r)"),
+                ("estimate.part78", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                ("estimate.part79", "1.0 * estimate.part8 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part80", "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"),
+                (
+                    "estimate.part81",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
+                        " and K > 0 and K % 2 == 1 else estimate.part80 if estimate.part80 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    (
+                        "max(min(min(estimate.part81 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part81 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "max(min(estimate.part82, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part83, tile.r)))",
+                ),
+                (
+                    "estimate.part85",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part83))) * estimate.part84",
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "max(min(min(estimate.part81 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part81 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "max(min(min(estimate.part81 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+                        " if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part81 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
+                        " if stride1.gates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part88", "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"),
+                (
+                    "estimate.part89",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part83, tile.m))",
+                ),
+                ("estimate.part90", "estimate.part84 * cdiv(next_power_of_2(split.r), estimate.part89)"),
+                (
+                    "estimate.part91",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part85) + (1.0 if estimate.part86 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part85) + (1.0 if estimate.part87 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part85) + (float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part85) +"
+                        " ((1.0 if estimate.part88 > 1 else fitted.nest_scalar_registers) * float(estimate.part84)"
+                        " if given.saved_lse else 0.0) + (1.0"
+                        " if max(estimate.part60, min(estimate.part30, tile.m)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part90) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part85, estimate.part84, estimate.part90))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.saved_expert == 1"
+                        " else 1.0), estimate.part7 * (estimate.part8"
+                        " if estimate.part7 >= float(stride2.saved_expert) else 1.0) if stride1.saved_expert == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 + estimate.part11 + estimate.part78 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part8 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse"
+                        " else 0.0) * estimate.part48 / 1.0 + estimate.part79 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part8 *"
+                        " (float(max(split.r, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride2.dlogits_total == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part91 - min(min(estimate.part91, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part93", "float(cdiv(estimate.part77, gpu.sms)) * estimate.part92 / rate.clock"),
+                ("estimate.part94", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part85)"),
+                ("estimate.part95", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part83, tile.m))"),
+                (
+                    "estimate.part96",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part84 * 4 + estimate.part85 *"
+                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)) + estimate.part90 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part82)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part85, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, estimate.part28) == estimate.part83 else estimate.part94)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part85, estimate.part87)) +"
+                        " (0.0 if min(estimate.part87, estimate.part28) == estimate.part83 else estimate.part94)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part85, min(estimate.part52, tile.m))) +"
+                        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part94)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part88)) +"
+                        " (0.0 if min(estimate.part88, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part84))) / 1.0"
+                        " if given.saved_lse else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part90, max(estimate.part60, min(estimate.part30, tile.m)))) +"
+                        " (0.0 if min(max(estimate.part60, min(estimate.part30, tile.m)),"
+                        " cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part90))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part85, min(estimate.part67, tile.m))) +"
+                        " (0.0 if min(estimate.part67, tile.m, estimate.part28) == 0 else estimate.part94)) / 1.0) +"
+                        " (0.0 + float(estimate.part84) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part95)) +"
+                        " (fitted.nest_across_warps if estimate.part89 > estimate.part95 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part97",
+                    (
+                        "float(cdiv(estimate.part77, gpu.sms) * config.warps * gpu.warp_size) * estimate.part96 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    (
+                        "max(float(cdiv(estimate.part77, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part91, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 + estimate.part78 +"
+                        " (1.0 * estimate.part8 * 4.0 if given.saved_lse else 0.0) + estimate.part79), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part99", "0.0 + 1.0 * (2.0 / estimate.part34)"),
+                ("estimate.part100", "float(estimate.part77) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part101", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part102",
+                    (
+                        "estimate.part101 if gcd(16, M * E) < estimate.part101 and tile.m_e >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part103", "tiles(M * E + (estimate.part102 - 1), tile.m_e)"),
+                ("estimate.part104", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"),
+                (
+                    "estimate.part105",
+                    (
+                        "min(max(1 if estimate.part102 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part106",
+                    (
+                        "max(min(min(estimate.part105, 4) if stride1.dlogits_total == 1 else 1, tile.m_e),"
+                        " min(estimate.part102, 4))"
+                    ),
+                ),
+                ("estimate.part107", "max(min(estimate.part106, tile.m_e // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part108",
+                    "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part107)))",
+                ),
+                (
+                    "estimate.part109",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part108) + 0.0 + fitted.nest_registers * float(estimate.part108)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part110",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part104 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part104 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part104 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part104 if stride1.dlogits == 1 else 1.0)"
+                        " * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part109 - min(min(estimate.part109, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part111", "float(cdiv(estimate.part103, gpu.sms)) * estimate.part110 / rate.clock"),
+                ("estimate.part112", "fitted.nest_peeled * float(estimate.part108) if estimate.part102 > 1 else 0.0"),
+                (
+                    "estimate.part113",
+                    (
+                        "max(min(min(estimate.part105, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
+                        " min(estimate.part102, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part114",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part108) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part108, estimate.part106)) +"
+                        " estimate.part112) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part108, estimate.part113)) + estimate.part112 +"
+                        " (0.0 if min(estimate.part113, cdiv(tile.m_e, config.warps * gpu.warp_size)) =="
+                        " estimate.part107 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part108))) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part115",
+                    (
+                        "float(cdiv(estimate.part103, gpu.sms) * config.warps * gpu.warp_size) * estimate.part114 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part116",
+                    (
+                        "max(float(cdiv(estimate.part103, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part109, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part104 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part117", "float(estimate.part103) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1, next_power_of_2(split.r)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.m_e <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
+                "split.r <= next_power_of_2(cdiv(K, tile.r))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat_partials",
+                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "gates", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.r, 1)",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
+                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.gates)"
+                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
+                        ),
+                        "tile.r",
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        (
+                            "tiles(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r)"
+                            " == split.r"
+                        ),
+                        (
+                            "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.r, K)",
+                        (
+                            "(4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1)"
+                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 1"
+                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
+                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.gates)"
+                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))) *"
+                        " tiles(E, fit(E, min(4096, config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, max(fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
+                        " fit(E, min(4096, config.merge)),"
+                        " fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
+                        " next_power_of_2(split.r)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("saved_lse_2", "logits", "partial_sum", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, min(4096, config.merge)))",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))",
+                        "fit(E, min(4096, config.merge))",
+                        "divides(fit(E, min(4096, config.merge)), E)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        "given.saved_lse_2",
+                        "K",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat",
+                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "logits", "partial_sum", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, tile.r)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "K",
+                        "divides(tile.r, K)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
+                            " and K > 0 and K % 2 == 1 else"
+                            " gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "given.saved_lse",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_e)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_e",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_e, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="row_flat",
+            digest="c68cdc00009e",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
             preferred=(
                 "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
+                " and not divides(fit(64, max(16, 2 * E - 1)), E)"
             ),
             knobs=(
                 runtime.Knob(
@@ -61,18 +968,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob(
-                    "tile.e",
+                    "tile.m_e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                    ),
                 ),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
@@ -104,32 +1007,31 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
                 " (0.0 + float(estimate.part1 * bytes_of(T)) + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " estimate.part2 + estimate.part2 + (estimate.part2 if given.saved_expert else 0.0) +"
-                " (float(M * 4) if given.saved_lse else 0.0) +"
+                " estimate.part2 + estimate.part2 + estimate.part2 + (float(M * 4) if given.saved_lse else 0.0) +"
                 " (0.0 + float(estimate.part1 * 4) *"
                 " max(1.0 - estimate.part3 / max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
-                " * estimate.part33 / rate.clock, estimate.part48,"
-                " (estimate.part49 * (estimate.part51 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part16)) *"
-                " estimate.part46)) * fitted.nest_shuffle_latency + estimate.part47 * estimate.part52 +"
-                " estimate.part33) + max(estimate.part49 * estimate.part51 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part53) + fitted.nest_not_overlapped *"
-                " (estimate.part4 * estimate.part33 / rate.clock + estimate.part48 + estimate.part53)) +"
+                " * estimate.part30 / rate.clock, estimate.part39,"
+                " (estimate.part40 * (estimate.part42 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part38 * estimate.part43 + estimate.part30) +"
+                " max(estimate.part40 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part44) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part30 / rate.clock + estimate.part39 + estimate.part44)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part54 * max(1.0 - estimate.part3 / max(estimate.part54, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part70,"
-                " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part69 * estimate.part52 + estimate.part65) +"
-                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part70 + estimate.part73))"
+                " (0.0 + estimate.part45 * max(1.0 - estimate.part3 / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part56, estimate.part60,"
+                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part59 * estimate.part43 + estimate.part55) +"
+                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part63) + fitted.nest_not_overlapped *"
+                " (estimate.part56 + estimate.part60 + estimate.part63))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), tile.m * tile.e)"),
+                ("launch.elements", "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), tile.m_e)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "min(M * E + M * K, M * E)"),
                 ("estimate.part2", "float(M * K * 4)"),
@@ -150,8 +1052,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11",
                     (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                        " if given.saved_expert else 0, stride2.dlogits_total)"
+                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                        " stride2.dlogits_total)"
                     ),
                 ),
                 ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
@@ -179,19 +1081,25 @@ DESCRIPTION = runtime.Description(
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part16", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
-                ("estimate.part17", "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14, estimate.part16)"),
                 (
-                    "estimate.part18",
+                    "estimate.part16",
                     (
                         "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15,"
                         " next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part19", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part20", "min(estimate.part19 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
                 (
-                    "estimate.part21",
+                    "estimate.part17",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14,"
+                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))) *"
+                        " estimate.part16"
+                    ),
+                ),
+                ("estimate.part18", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part19", "min(estimate.part18 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                (
+                    "estimate.part20",
                     (
                         "max(min(min(estimate.part12 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
@@ -200,24 +1108,34 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
                         "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
                         " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
-                ("estimate.part23", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
                 (
-                    "estimate.part24",
-                    "cdiv(cdiv(max(K, 1), estimate.part22) * estimate.part22, estimate.part23) * estimate.part18",
+                    "estimate.part23",
+                    "cdiv(cdiv(max(K, 1), estimate.part21) * estimate.part21, estimate.part22) * estimate.part16",
                 ),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
                         "max(min(min(estimate.part12 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
                         " min(min(estimate.part12 if gcd(16, stride2.gates, K) < 16"
                         " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "max(min(min(estimate.part12 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
+                        " else 1, next_power_of_2(K)))"
                     ),
                 ),
                 (
@@ -227,38 +1145,26 @@ DESCRIPTION = runtime.Description(
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part27", "gcd(16, stride1.saved_expert if given.saved_expert else 0, M)"),
-                ("estimate.part28", "gcd(16, stride2.saved_expert if given.saved_expert else 0, K)"),
+                ("estimate.part27", "min(estimate.part18 if stride1.saved_lse == 1 else 1, tile.m)"),
                 (
-                    "estimate.part29",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part27 < 16 else estimate.part27, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part28 < 16 else estimate.part28, 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part30", "min(estimate.part19 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part31",
+                    "estimate.part28",
                     (
                         "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part17 * estimate.part18) +"
-                        " ((1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
+                        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
+                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part16)"
                         " if given.saved_lse_2 else 0.0) +"
-                        " (1.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
-                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part24) +"
+                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
                         " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) + ((1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part24) if given.saved_expert else 0.0) +"
-                        " ((1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) * float(estimate.part18)"
-                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part17 * estimate.part18, estimate.part18, estimate.part24))) + 1.0"
+                        " float(estimate.part23) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part17, estimate.part16, estimate.part23))) + 1.0"
                     ),
                 ),
-                ("estimate.part32", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part33",
+                    "estimate.part30",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part6 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part7, float(max(E, 1)) *"
@@ -272,237 +1178,192 @@ DESCRIPTION = runtime.Description(
                         " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gates == 1 else 1.0),"
                         " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part7 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part5 if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
-                        " (estimate.part5 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) if given.saved_expert else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part5 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse"
-                        " else 0.0) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
+                        " else 1.0), float(max(K, 1)) * (estimate.part5"
+                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run / (estimate.part7 * float(bytes_of(T)))) *"
+                        " 1.0 / 1.0 + (1.0 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.saved_lse == 1 else 1.0) *"
+                        " 4.0)) if given.saved_lse else 0.0) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(estimate.part9, float(max(E, 1)) *"
                         " (estimate.part5 if float(max(E, 1)) >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0)) + estimate.part8 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (estimate.part9 * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31 - min(min(estimate.part31, 255.0), estimate.part32)) *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part34", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part35", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
+                ("estimate.part32", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)"),
+                ("estimate.part34", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part35",
+                    (
+                        "max(min(min(estimate.part12 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
                 (
                     "estimate.part36",
                     (
-                        "(log2(float(estimate.part35)) * (log2(float(estimate.part35)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part35)) + 1.0 if next_power_of_2(E) > estimate.part35 else 0.0)) *"
-                        " max(float(estimate.part35) / float(next_power_of_2(E)), 1.0)"
-                    ),
-                ),
-                ("estimate.part37", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part18)"),
-                ("estimate.part38", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part39", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part24)"),
-                ("estimate.part40", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part41", "gcd(16, stride2.dlogits_total, E) < 16"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(min(min(estimate.part12 if estimate.part40 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part12 if estimate.part41 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
-                (
-                    "estimate.part43",
-                    (
-                        "min(min(1 if estimate.part40 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part44", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
-                ("estimate.part45", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))"),
+                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
                 (
-                    "estimate.part46",
-                    (
-                        "float(estimate.part34 * 2) if estimate.part34 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part36 /"
-                        " log2(float(max(next_power_of_2(E), 2)))"
-                    ),
-                ),
-                (
-                    "estimate.part47",
+                    "estimate.part38",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part18 * 8 + estimate.part17 * 3) +"
-                        " float(estimate.part17 * estimate.part18) *"
-                        " (0.0 + (3.0 + (fitted.select_extract * float(estimate.part34) if estimate.part34 > 0"
-                        " else fitted.select_exchange * estimate.part36) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
-                        " 1.0 + 0.0) + (10.0 if 0 < K and not normalise else 0.0)) +"
-                        " float(estimate.part24 * (16 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " 0.0) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part17 * estimate.part18, estimate.part13)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part37)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part38) == estimate.part15 else estimate.part39)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part25)) +"
-                        " (0.0 if min(estimate.part25, estimate.part38) == estimate.part15 else estimate.part39)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part24, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, estimate.part38) == 0 else estimate.part39)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part24, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part38) == estimate.part15 else estimate.part39)) /"
-                        " 1.0 if given.saved_expert else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part18, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part37)) / 1.0 if given.saved_lse else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part17 * estimate.part18, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, cdiv(next_power_of_2(E) * tile.m, config.warps *"
+                        " (fitted.nest_issue * float(estimate.part16 * 8 + estimate.part17 *"
+                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part23 *"
+                        " (9 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part13)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.saved_lse_2 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, estimate.part32) == estimate.part15 else estimate.part33)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part32) == estimate.part15 else estimate.part33)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part32) == estimate.part15 else estimate.part33)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part32) == 0 else estimate.part33)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.saved_lse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(next_power_of_2(E) * tile.m, config.warps *"
                         " gpu.warp_size)) == estimate.part15"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part17 * estimate.part18))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part24, estimate.part43)) +"
-                        " (0.0 if min(estimate.part43, estimate.part38) == 0 else estimate.part39)) / 1.0) +"
-                        " (0.0 + float(estimate.part18) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part44)) +"
-                        " (fitted.nest_across_warps if estimate.part23 > estimate.part44 else 0.0)) * 1.0 +"
-                        " float(estimate.part24) * (fitted.nest_shuffle * log2(float(estimate.part45)) +"
-                        " (fitted.nest_across_warps if estimate.part16 > estimate.part45 else 0.0)) * estimate.part46)"
-                        " + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, estimate.part32) == 0 else estimate.part33)) / 1.0) +"
+                        " (0.0 + float(estimate.part16) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part37)) +"
+                        " (fitted.nest_across_warps if estimate.part22 > estimate.part37 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part39",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part38 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part40",
                     (
                         "max(estimate.part4 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part31, 255.0), estimate.part32), rate.threads) /"
+                        " min(min(estimate.part28, 255.0), estimate.part29), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part6 * float(bytes_of(T)) +"
                         " (1.0 * estimate.part5 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part8 * 4.0 +"
-                        " estimate.part8 * 4.0 + estimate.part8 * float(bytes_of(T)) +"
-                        " (estimate.part8 * 4.0 if given.saved_expert else 0.0) +"
+                        " estimate.part8 * 4.0 + estimate.part8 * 4.0 + estimate.part8 * float(bytes_of(T)) +"
                         " (1.0 * estimate.part5 * 4.0 if given.saved_lse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part50", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part51", "0.0 + 1.0 * (2.0 / estimate.part50)"),
-                ("estimate.part52", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part53", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part54", "float(M * E * 4)"),
-                ("estimate.part55", "16 // min(4, bytes_of(T))"),
+                ("estimate.part41", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part42", "0.0 + 1.0 * (2.0 / estimate.part41)"),
+                ("estimate.part43", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part44", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "float(M * E * 4)"),
+                ("estimate.part46", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part56",
+                    "estimate.part47",
                     (
-                        "estimate.part55 if gcd(16, E, stride2.dlogits_total) < estimate.part55 and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part55 == stride2.dlogits_total %"
-                        " estimate.part55 else 1"
+                        "estimate.part46 if gcd(16, M * E) < estimate.part46 and tile.m_e >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
                     ),
                 ),
-                ("estimate.part57", "tiles(M, tile.m) * tiles(E + (estimate.part56 - 1), tile.e)"),
-                ("estimate.part58", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part59", "1.0 * estimate.part58 * estimate.part5 * 4.0"),
+                ("estimate.part48", "tiles(M * E + (estimate.part47 - 1), tile.m_e)"),
+                ("estimate.part49", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"),
+                (
+                    "estimate.part50",
+                    (
+                        "min(max(1 if estimate.part47 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(estimate.part50, 4) if stride1.dlogits_total == 1 else 1, tile.m_e),"
+                        " min(estimate.part47, 4))"
+                    ),
+                ),
+                ("estimate.part52", "max(min(estimate.part51, tile.m_e // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part53",
+                    "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part52)))",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53) + 0.0 + fitted.nest_registers * float(estimate.part53)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part49 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part49 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part49 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part54 - min(min(estimate.part54, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part56", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part55 / rate.clock"),
+                ("estimate.part57", "fitted.nest_peeled * float(estimate.part53) if estimate.part47 > 1 else 0.0"),
+                (
+                    "estimate.part58",
+                    (
+                        "max(min(min(estimate.part50, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
+                        " min(estimate.part47, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part53) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part51)) +"
+                        " estimate.part57) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part53, estimate.part58))"
+                        " + estimate.part57 + (0.0 if min(estimate.part58,"
+                        " cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part52"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part53))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part60",
                     (
-                        "max(1 if estimate.part56 > 1 else 0 if stride1.dlogits_total == 1"
-                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
-                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
-                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                        "float(cdiv(estimate.part48, gpu.sms) * config.warps * gpu.warp_size) * estimate.part59 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part61",
                     (
-                        "max(min(min(estimate.part60 if estimate.part40 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part60 if estimate.part41 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part56, 4))"
-                    ),
-                ),
-                ("estimate.part62", "max(min(estimate.part61, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
-                (
-                    "estimate.part63",
-                    (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part62))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part62, tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part64",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63) + 0.0 + fitted.nest_registers * float(estimate.part63)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part65",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part59 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part58 *"
-                        " (estimate.part5 if estimate.part58 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part58 *"
-                        " estimate.part5 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
-                        " else 1.0), estimate.part58 * (estimate.part5"
-                        " if estimate.part58 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
-                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part64 - min(min(estimate.part64, 255.0), estimate.part32)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part66", "float(cdiv(estimate.part57, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "fitted.nest_peeled * float(estimate.part63) if estimate.part56 > 1 else 0.0"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(estimate.part60 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part60 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part56, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part63) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part61)) +"
-                        " estimate.part67) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part63, estimate.part68))"
-                        " + estimate.part67 + (0.0 if min(estimate.part68,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part62"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part63))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    (
-                        "float(cdiv(estimate.part57, gpu.sms) * config.warps * gpu.warp_size) * estimate.part69 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part71",
-                    (
-                        "max(float(cdiv(estimate.part57, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part64, 255.0), estimate.part32),"
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part54, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part59), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part49 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72", "0.0 + 1.0 * (1.0 / estimate.part50)"),
-                ("estimate.part73", "float(estimate.part57) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part62", "0.0 + 1.0 * (1.0 / estimate.part41)"),
+                ("estimate.part63", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -520,11 +1381,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "29.9"),
-                ("fitted.select_exchange", "13.5"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -543,8 +1401,8 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "tile.e <= next_power_of_2(E)",
-                "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+                "tile.m_e <= next_power_of_2(M * E)",
+                "min(64, next_power_of_2(M) * next_power_of_2(M * E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
@@ -553,11 +1411,11 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "softmax_routing_backward_row",
+                    "softmax_routing_backward_row_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "gates", "saved_expert", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
+                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
                     scalars=(),
                     values=(
                         "E",
@@ -566,10 +1424,9 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "next_power_of_2(E)",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                            " if given.saved_expert else 0, stride2.dlogits_total)"
-                            " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                            " if given.saved_expert else 0, stride2.dlogits_total) < 16 else 1"
+                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
+                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
@@ -617,14 +1474,9 @@ DESCRIPTION = runtime.Description(
                         "cdiv(next_power_of_2(E), 16)",
                         "given.saved_lse_2",
                         "cdiv(next_power_of_2(K), 16)",
-                        "given.saved_expert",
                         "given.saved_lse",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "max(K, 1) if K <= 16 else 0",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "next_power_of_2(K) == next_power_of_2(max(min(K, E), 1))",
                         "normalise",
-                        "0 < K and normalise",
                     ),
                     options=(
                         ("debug", "True"),
@@ -632,7 +1484,1535 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "softmax_routing_backward_row_2",
+                    "softmax_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_e)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_e",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_e, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped_flat",
+            digest="c65f2e2396ab",
+            applies="stride2.dlogits == stride1.dlogits * E or M == 1",
+            preferred="False",
+            knobs=(
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
+                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), M // (2 * gpu.sms)))",
+                    alternatives=(
+                        (
+                            "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), gpu.tile // 2 // max(tile.e, tile.r), M"
+                            " // (2 * gpu.sms)))"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m_e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M * E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))))",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) > 16384 * gpu.sms"
+                        " or max(cdiv(K, tile.r), cdiv(E, tile.e)) > 2)"
+                        " and cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part32 + estimate.part32 + float(estimate.part33 * bytes_of(T)) + estimate.part1 +"
+                " (float(M * 4) if given.saved_lse_2 else 0.0) + (float(M * 4) if given.saved_lse else 0.0) +"
+                " (0.0 + float(estimate.part33 * 4) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part33 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part31 * estimate.part38 / rate.clock, estimate.part47,"
+                " (max(estimate.part31 / estimate.part30, 1.0) *"
+                " (estimate.part50 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part46 * estimate.part51 + estimate.part38) +"
+                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part50 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part52) + fitted.nest_not_overlapped *"
+                " (estimate.part31 * estimate.part38 / rate.clock + estimate.part47 + estimate.part52)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part53 * max(1.0 - estimate.part2 / max(estimate.part53, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part68,"
+                " (estimate.part69 * ((0.0 + estimate.part49) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part67 * estimate.part51 + estimate.part63) +"
+                " max(estimate.part69 * (0.0 + estimate.part49) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part68 + estimate.part70))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.e, tile.m * tile.r, tile.m_e)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                (
+                    "estimate.part2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part3", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part4", "min(estimate.part3 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
+                (
+                    "estimate.part6",
+                    (
+                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                        " stride2.dlogits_total)"
+                    ),
+                ),
+                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
+                (
+                    "estimate.part8",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part5"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
+                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, stride2.logits, E) < 16"
+                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part9",
+                    (
+                        "max(min(estimate.part8, max(tile.m * tile.e, tile.m * tile.r) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part10",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e)))",
+                ),
+                ("estimate.part11", "min(estimate.part3 if stride1.saved_lse == 1 else 1, tile.m)"),
+                (
+                    "estimate.part12",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
+                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
+                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))"),
+                ("estimate.part14", "float(cdiv(tile.r, estimate.part13) * estimate.part10)"),
+                ("estimate.part15", "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
+                (
+                    "estimate.part16",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part17", "(1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
+                (
+                    "estimate.part18",
+                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))) * estimate.part10",
+                ),
+                (
+                    "estimate.part19",
+                    (
+                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if stride2.logits == 1 else 1, tile.m)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10) if given.saved_lse_2 else 0.0) +"
+                        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
+                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10)) +"
+                        " max(max(0.0 + estimate.part15 + estimate.part17 + estimate.part14 + fitted.nest_registers *"
+                        " estimate.part14, 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part18)), 0.0 + (1.0 if estimate.part19 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part14 + estimate.part15 + estimate.part17 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14)"
+                    ),
+                ),
+                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "config.stages if estimate.part9 > 1 else 1"),
+                ("estimate.part24", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part25", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part26", "1.0 * estimate.part24 * estimate.part25 * 4.0"),
+                ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part28", "1.0 * estimate.part27 * estimate.part25 * float(bytes_of(T))"),
+                ("estimate.part29", "1.0 * estimate.part24 * estimate.part25 * float(bytes_of(T))"),
+                (
+                    "estimate.part30",
+                    (
+                        "max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(float(estimate.part23 - 1) * (0.0 + estimate.part26 + estimate.part26),"
+                        " float(estimate.part23 - 1) * (0.0 + estimate.part28)), float(estimate.part23 - 1) *"
+                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part29)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part25 * 4.0 if given.saved_lse_2 else 0.0) +"
+                        " (1.0 * estimate.part25 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                (
+                    "estimate.part32",
+                    (
+                        "estimate.part1 + 1.0 * estimate.part1 *"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0),"
+                        " 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part33", "min(M * E + M * K, M * E)"),
+                (
+                    "estimate.part34",
+                    (
+                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.dgates == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.gates == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(stride2.gates) else 1.0)"
+                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part36", "max(1.0, estimate.part25 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part37", "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)"),
+                (
+                    "estimate.part38",
+                    (
+                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part34 + estimate.part35) +"
+                        " float(cdiv(E, tile.e)) * (0.0 + estimate.part28 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part27 *"
+                        " (estimate.part25 if estimate.part27 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + 1.0 * estimate.part27"
+                        " * estimate.part25 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(estimate.part37, estimate.part27 *"
+                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + float(cdiv(K, tile.r)) *"
+                        " (0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.saved_expert == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 +"
+                        " estimate.part35 + estimate.part29 *"
+                        " (1.0 + fitted.nest_load_run / (estimate.part36 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part37 * 4.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part25 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part25 if stride1.saved_lse_2 == 1"
+                        " else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part25 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part25 if stride1.saved_lse == 1 else 1.0) * 4.0))"
+                        " if given.saved_lse else 0.0) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(K, tile.r), cdiv(E, tile.e), 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part39", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part40",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part39) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part41",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part39) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
+                    ),
+                ),
+                ("estimate.part42", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part43",
+                    (
+                        "max(min(min(estimate.part7 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.dlogits_total, E) < 16"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1 else 1, tile.e))"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "min(min(1 if estimate.part42 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m)"
+                    ),
+                ),
+                ("estimate.part45", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
+                (
+                    "estimate.part46",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
+                        " (0.0 + estimate.part40 + estimate.part41) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
+                        " float(cdiv(E, tile.e)) * (fitted.nest_issue *"
+                        " float(estimate.part18 * (3 + (10 if 0 < K and not normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part9 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))) +"
+                        " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
+                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part19)) + (0.0 if min(estimate.part19, estimate.part39) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
+                        " estimate.part40 + estimate.part41 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part20)) + (0.0 if min(estimate.part20, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part44)) + (0.0 if min(estimate.part44, estimate.part39) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part10 * 8) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
+                        " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part45)) / 1.0 if given.saved_lse_2 else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
+                        " (0.0 if min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part45)) / 1.0 if given.saved_lse else 0.0)) +"
+                        " (0.0 + float(estimate.part10) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
+                        " (fitted.nest_across_warps if estimate.part13 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part9)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
+                    (
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part46 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                ("estimate.part48", "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"),
+                ("estimate.part49", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part50",
+                    (
+                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part48) + float(cdiv(E, tile.e)) *"
+                        " (1.0 / estimate.part48) + float(cdiv(K, tile.r)) * (2.0 / estimate.part48) + estimate.part49"
+                    ),
+                ),
+                ("estimate.part51", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part52", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part53", "float(M * E * 4)"),
+                ("estimate.part54", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part55",
+                    (
+                        "estimate.part54 if gcd(16, M * E) < estimate.part54 and tile.m_e >= 512 and M * E > 0"
+                        " and stride1.dlogits_total == 1 and aligned.dlogits_total > 0 and stride1.dlogits == 1"
+                        " and aligned.dlogits > 0 else 1"
+                    ),
+                ),
+                ("estimate.part56", "tiles(M * E + (estimate.part55 - 1), tile.m_e)"),
+                ("estimate.part57", "float(max(M * E, 1)) / float(cdiv(max(M * E, 1), tile.m_e))"),
+                (
+                    "estimate.part58",
+                    (
+                        "min(max(1 if estimate.part55 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and M * E > 0 and M * E % 2 == 1 else gcd(16, M * E), 1)"
+                        " if gcd(16, M * E) < 16 else gcd(16, M * E), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part59",
+                    (
+                        "max(min(min(estimate.part58, 4) if stride1.dlogits_total == 1 else 1, tile.m_e),"
+                        " min(estimate.part55, 4))"
+                    ),
+                ),
+                ("estimate.part60", "max(min(estimate.part59, tile.m_e // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part61",
+                    "cdiv(tile.m_e, min(config.warps * gpu.warp_size, cdiv(tile.m_e, estimate.part60)))",
+                ),
+                (
+                    "estimate.part62",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part57 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.dlogits_total == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part57 if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part62 - min(min(estimate.part62, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part64", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "fitted.nest_peeled * float(estimate.part61) if estimate.part55 > 1 else 0.0"),
+                (
+                    "estimate.part66",
+                    (
+                        "max(min(min(estimate.part58, 16 // bytes_of(T)) if stride1.dlogits == 1 else 1, tile.m_e),"
+                        " min(estimate.part55, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part67",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part61) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) +"
+                        " estimate.part65) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66))"
+                        " + estimate.part65 + (0.0 if min(estimate.part66,"
+                        " cdiv(tile.m_e, config.warps * gpu.warp_size)) == estimate.part60"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part61))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part68",
+                    (
+                        "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part62, 255.0), estimate.part22),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part57 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part70", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_peeled", "6.42"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.e <= next_power_of_2(E)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.m_e <= next_power_of_2(M * E)",
+                (
+                    "min(64, next_power_of_2(K) * next_power_of_2(E) * next_power_of_2(M) * next_power_of_2(M * E)) <="
+                    " launch.elements"
+                ),
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "softmax_routing_backward_looped_flat",
+                    programs="tiles(M, tile.m)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "config.overlap",
+                        (
+                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
+                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        "tile.r",
+                        "config.stages if gpu.capability > 0 else 1",
+                        "divides(tile.r, K)",
+                        "tile.e",
+                        "divides(tile.e, E)",
+                        "given.saved_lse_2",
+                        "normalise",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "given.saved_lse",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat_2",
+                    programs=(
+                        "tiles(M * E + ((16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                        " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                        " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) - 1),"
+                        " tile.m_e)"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dlogits", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m_e",
+                        "config.overlap",
+                        (
+                            "1 if (16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1) >"
+                            " 1 else 0 if stride1.dlogits_total == 1 and stride1.dlogits == 1 and M * E > 0"
+                            " and M * E % 2 == 1 else gcd(16, M * E)"
+                        ),
+                        "divides(tile.m_e, M * E)",
+                        (
+                            "16 // min(4, bytes_of(T)) if gcd(16, M * E) < 16 // min(4, bytes_of(T))"
+                            " and tile.m_e >= 512 and M * E > 0 and stride1.dlogits_total == 1"
+                            " and aligned.dlogits_total > 0 and stride1.dlogits == 1 and aligned.dlogits > 0 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="split",
+            digest="0bd9a6f16577",
+            preferred=(
+                "M < 4 * gpu.sms and K > 8192 and not"
+                " ((stride2.dlogits == stride1.dlogits * E or M == 1) and not divides(fit(64, max(16, 2 * E - 1)), E))"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(K, 2 * gpu.tile)",
+                    alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        (
+                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
+                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.m",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(M, min(2 * gpu.tile // tile.r, M // (2 * gpu.sms)))",
+                    alternatives=(
+                        "fit(M, min(2 * gpu.tile // tile.r, gpu.tile // 2 // tile.r, M // (2 * gpu.sms)))",
+                    ),
+                ),
+                runtime.Knob(
+                    "split.r",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    "fit(cdiv(K, tile.r), 4 * gpu.sms // max(cdiv(M, tile.m), 1))",
+                    alternatives=(
+                        "fit(cdiv(K, tile.r), 4 * (4 * gpu.sms // max(cdiv(M, tile.m), 1)))",
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
+                runtime.Knob(
+                    "tile.e",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
+                ),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
+                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
+                    ),
+                    alternatives=(
+                        "fit(32, launch.elements // 1024)",
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 3"
+                        " if launch.elements <= 1638 else 1"
+                    ),
+                ),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob(
+                    "overlap",
+                    ("none", "within", "late", "early", "prefetch"),
+                    (
+                        "('late' if (cdiv(M, tile.m) * split.r * tile.m * tile.r > 16384 * gpu.sms"
+                        " or cdiv(cdiv(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r),"
+                        " split.r) > 2) and cdiv(M, tile.m) * split.r * tile.m * tile.r <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                ),
+            ),
+            estimate=(
+                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part1 +"
+                " (0.0 + estimate.part2 * max(1.0 - estimate.part3 / max(estimate.part2, 1.0), 0.0))) / rate.memory,"
+                " estimate.part26, estimate.part32,"
+                " (estimate.part33 * (estimate.part35 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part31 * estimate.part36 + estimate.part25) +"
+                " max(estimate.part33 * estimate.part35 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part37) + fitted.nest_not_overlapped *"
+                " (estimate.part26 + estimate.part32 + estimate.part37)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part40) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part41 + (float(M * 4) if given.saved_lse_2 else 0.0) +"
+                " estimate.part42 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42, 1.0), 0.0) +"
+                " (0.0 + estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
+                " 0.0))) / rate.memory, estimate.part66, estimate.part73,"
+                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part61)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part72 * max(estimate.part40 / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part73 + estimate.part76)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part1 + estimate.part77 + estimate.part77 + float(estimate.part78 * bytes_of(T)) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part78 * bytes_of(T)), 1.0), 0.0) +"
+                " (float(M * 4) if given.saved_lse else 0.0) + estimate.part42 *"
+                " max(1.0 - estimate.part3 / max(estimate.part42, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part78 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part78 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part96, estimate.part100,"
+                " (estimate.part101 * (estimate.part102 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part92)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part99 * estimate.part36 + estimate.part95) +"
+                " max(estimate.part101 * estimate.part102 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part103) + fitted.nest_not_overlapped *"
+                " (estimate.part96 + estimate.part100 + estimate.part103)) +"
+                " (estimate.part0 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part43 * max(1.0 - estimate.part3 / max(estimate.part43, 1.0), 0.0) +"
+                " estimate.part41) / rate.memory, estimate.part115, estimate.part119,"
+                " (estimate.part120 * (estimate.part75 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part118 * estimate.part36 + estimate.part114) +"
+                " max(estimate.part120 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part121) + fitted.nest_not_overlapped *"
+                " (estimate.part115 + estimate.part119 + estimate.part121))"
+            ),
+            terms=(
+                ("aligned.dlogits_total", "True"),
+                ("stride2.dlogits_total", "E if M > 1 else 0"),
+                ("stride1.dlogits_total", "1 if E > 1 else 0"),
+                ("stride2.partial_sum", "M if split.r > 1 else 0"),
+                ("stride1.partial_sum", "1 if M > 1 else 0"),
+                ("bytes.dlogits_total", "4"),
+                ("launch.elements", "max(tile.m * tile.r, next_power_of_2(split.r) * tile.m, tile.m * tile.e)"),
+                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part2", "float(split.r * M * 4)"),
+                (
+                    "estimate.part3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part4", "tiles(M, tile.m) * tiles(split.r, 1)"),
+                (
+                    "estimate.part5",
+                    (
+                        "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                        " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                        " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                        " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
+                    ),
+                ),
+                ("estimate.part6", "cdiv(cdiv(K + (estimate.part5 - 1), tile.r), split.r)"),
+                ("estimate.part7", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part8", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part9", "1.0 * estimate.part7 * estimate.part8 * 4.0"),
+                (
+                    "estimate.part10",
+                    (
+                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8 if stride2.dgates == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "estimate.part9 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8 if stride2.gates == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride2.gates) else 1.0)"
+                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part12", "gcd(16, stride1.dgates, M) < 16"),
+                (
+                    "estimate.part13",
+                    (
+                        "max(1 if estimate.part5 > 1 else 0 if stride1.dgates == 1 and stride1.gates == 1"
+                        " and K > 0 and K % 2 == 1 else gcd(16, K, stride2.dgates, stride2.gates)"
+                        " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part14", "gcd(16, stride2.dgates, K) < 16"),
+                (
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r), min(estimate.part5, 4))"
+                    ),
+                ),
+                ("estimate.part16", "max(min(estimate.part15, tile.m * tile.r // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part17",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part16, tile.r)))",
+                ),
+                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part16))"),
+                ("estimate.part19", "float(cdiv(tile.r, estimate.part18) * estimate.part17)"),
+                ("estimate.part20", "gcd(16, stride1.gates, M) < 16"),
+                ("estimate.part21", "gcd(16, stride2.gates, K) < 16"),
+                (
+                    "estimate.part22",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+                        " if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part13 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
+                        " if stride1.gates == 1 else 1, tile.r), min(estimate.part5, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part17)) +"
+                        " (0.0 + (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) * estimate.part19 +"
+                        " estimate.part19 + fitted.nest_registers * estimate.part19)"
+                    ),
+                ),
+                ("estimate.part24", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part25",
+                    (
+                        "(0.0 + float(estimate.part6) * (0.0 + estimate.part10 + estimate.part11) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8 if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - min(min(estimate.part23, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part6, 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part26", "float(cdiv(estimate.part4, gpu.sms)) * estimate.part25 / rate.clock"),
+                ("estimate.part27", "fitted.nest_peeled * estimate.part19 if estimate.part5 > 1 else 0.0"),
+                ("estimate.part28", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part29", "config.stages if estimate.part16 > 1 else 1"),
+                (
+                    "estimate.part30",
+                    (
+                        "min(1 if gcd(16, stride2.partial_sum, M) < 16 else gcd(16, stride2.partial_sum, M), 16, 4)"
+                        " if stride1.partial_sum == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part31",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part18) * estimate.part17 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
+                        " estimate.part15)) + estimate.part27) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part18) * estimate.part17,"
+                        " estimate.part22)) + estimate.part27 +"
+                        " (0.0 if min(estimate.part22, estimate.part28) == estimate.part16"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part19)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part29 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17, min(estimate.part30, tile.m))) +"
+                        " (0.0 if min(estimate.part30, tile.m, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0) +"
+                        " (0.0 + float(estimate.part17) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part16)))) +"
+                        " (fitted.nest_across_warps if estimate.part18 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part16)) else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part32",
+                    (
+                        "float(cdiv(estimate.part4, gpu.sms) * config.warps * gpu.warp_size) * estimate.part31 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    (
+                        "max(float(cdiv(estimate.part4, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part23, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part29 - 1) * (0.0 + estimate.part9 + estimate.part9), 0.0), 1.0)),"
+                        " 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part34", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part35",
+                    (
+                        "0.0 + float(estimate.part6) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part34)"
+                    ),
+                ),
+                ("estimate.part36", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part37", "float(estimate.part4) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part38", "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))"),
+                (
+                    "estimate.part39",
+                    (
+                        "max(estimate.part38 * fit(E, min(4096, config.merge)), estimate.part38 *"
+                        " next_power_of_2(split.r))"
+                    ),
+                ),
+                ("estimate.part40", "float(fit(8, estimate.part39 // 512))"),
+                ("estimate.part41", "0.0 + float(M * E * bytes_of(T))"),
+                ("estimate.part42", "float(min(M * split.r, split.r * M) * 4)"),
+                ("estimate.part43", "float(M * E * 4)"),
+                ("estimate.part44", "tiles(M, estimate.part38) * tiles(E, fit(E, min(4096, config.merge)))"),
+                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, min(4096, config.merge))))"),
+                ("estimate.part46", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part38))"),
+                ("estimate.part47", "1.0 * estimate.part45 * estimate.part46 * float(bytes_of(T))"),
+                ("estimate.part48", "fitted.nest_l1_hit if float(M * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part49", "1.0 * float(max(split.r, 1)) * estimate.part46 * 4.0"),
+                ("estimate.part50", "max(1.0, float(max(split.r, 1)) if stride2.partial_sum == 1 else 1.0)"),
+                ("estimate.part51", "fitted.nest_l1_hit if estimate.part42 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part52",
+                    (
+                        "min(1 if gcd(16, stride1.logits, M) < 16"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "max(min(estimate.part52, estimate.part38),"
+                        " min(min(1 if gcd(16, stride2.logits, E) < 16"
+                        " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
+                        " else 1, fit(E, min(4096, config.merge))))"
+                    ),
+                ),
+                ("estimate.part54", "fit(8, estimate.part39 // 512) * gpu.warp_size"),
+                ("estimate.part55", "max(min(estimate.part53, estimate.part39 // estimate.part54), 1)"),
+                (
+                    "estimate.part56",
+                    (
+                        "cdiv(estimate.part38, min(estimate.part38,"
+                        " cdiv(estimate.part54 * estimate.part55, fit(E, min(4096, config.merge)))))"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "cdiv(fit(E, min(4096, config.merge)),"
+                        " min(estimate.part54, cdiv(fit(E, min(4096, config.merge)), estimate.part55))) *"
+                        " estimate.part56"
+                    ),
+                ),
+                ("estimate.part58", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part59", "min(estimate.part58 if stride1.saved_lse_2 == 1 else 1, estimate.part38)"),
+                (
+                    "estimate.part60",
+                    (
+                        "min(min(1 if gcd(16, stride1.partial_sum, split.r) < 16"
+                        " else gcd(16, stride1.partial_sum, split.r), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, next_power_of_2(split.r))"
+                    ),
+                ),
+                ("estimate.part61", "min(estimate.part54, cdiv(next_power_of_2(split.r), estimate.part55))"),
+                ("estimate.part62", "cdiv(next_power_of_2(split.r), estimate.part61) * estimate.part56"),
+                (
+                    "estimate.part63",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part53 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part57) +"
+                        " ((1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) * float(estimate.part56)"
+                        " if given.saved_lse_2 else 0.0) +"
+                        " (1.0 if max(estimate.part60, min(estimate.part30, estimate.part38)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part62) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part57, estimate.part56, estimate.part62))) + 1.0"
+                    ),
+                ),
+                ("estimate.part64", "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part54))"),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part47 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part46 if stride2.logits == 1"
+                        " else 1.0), estimate.part45 * (estimate.part46"
+                        " if estimate.part45 >= float(stride2.logits) else 1.0) if stride1.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part46 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part46 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+                        " if given.saved_lse_2 else 0.0) * estimate.part48 / 1.0 + estimate.part49 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part46 *"
+                        " (float(max(split.r, 1)) if estimate.part46 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + 1.0 *"
+                        " estimate.part45 * estimate.part46 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part46"
+                        " if stride2.dlogits_total == 1 else 1.0), estimate.part45 *"
+                        " (estimate.part46 if estimate.part45 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part54) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part66", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "gcd(16, stride1.dlogits_total, M) < 16"),
+                (
+                    "estimate.part68",
+                    (
+                        "min(1 if estimate.part67 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1"
+                    ),
+                ),
+                ("estimate.part69", "gcd(16, stride2.dlogits_total, E) < 16"),
+                (
+                    "estimate.part70",
+                    (
+                        "max(min(estimate.part68, estimate.part38),"
+                        " min(min(1 if estimate.part69 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, fit(E, min(4096, config.merge))))"
+                    ),
+                ),
+                ("estimate.part71", "min(gpu.warp_size, cdiv(next_power_of_2(split.r), estimate.part55))"),
+                (
+                    "estimate.part72",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part56 * 4 + estimate.part57 *"
+                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part62 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part53)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part56, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, cdiv(estimate.part38, estimate.part54)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part56))) / 1.0"
+                        " if given.saved_lse_2 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part62,"
+                        " max(estimate.part60, min(estimate.part30, estimate.part38)))) +"
+                        " (0.0 if min(max(estimate.part60, min(estimate.part30, estimate.part38)),"
+                        " cdiv(next_power_of_2(split.r) * estimate.part38, estimate.part54)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part62))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part70)) +"
+                        " (0.0 if min(estimate.part70, cdiv(fit(E, min(4096, config.merge)) * estimate.part38,"
+                        " estimate.part54)) == estimate.part55"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part57))) / 1.0) +"
+                        " (0.0 + float(estimate.part56) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+                        " (fitted.nest_across_warps if estimate.part61 > estimate.part71 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part54) * estimate.part72 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part74",
+                    (
+                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) / float(estimate.part54),"
+                        " float(gpu.shared_bytes) / max(0.0 *"
+                        " (0.0 + estimate.part47 + (1.0 * estimate.part46 * 4.0 if given.saved_lse_2 else 0.0) +"
+                        " estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part75", "0.0 + 1.0 * (1.0 / estimate.part34)"),
+                ("estimate.part76", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part77", "estimate.part1 * max(1.0 - estimate.part3 / max(estimate.part1, 1.0), 0.0)"),
+                ("estimate.part78", "min(M * K, M * E)"),
+                ("estimate.part79", "tiles(M, tile.m) * tiles(K, tile.r)"),
+                ("estimate.part80", "1.0 * estimate.part7 * estimate.part8 * float(bytes_of(T))"),
+                ("estimate.part81", "1.0 * estimate.part8 * float(max(split.r, 1)) * 4.0"),
+                ("estimate.part82", "max(1.0, estimate.part8 if stride2.dlogits_total == 1 else 1.0)"),
+                ("estimate.part83", "gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"),
+                (
+                    "estimate.part84",
+                    (
+                        "max(0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
+                        " and K > 0 and K % 2 == 1 else estimate.part83 if estimate.part83 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "max(min(min(estimate.part84 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part84 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "max(min(estimate.part85, max(tile.m * tile.r, next_power_of_2(split.r) * tile.m) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part86, tile.r)))",
+                ),
+                (
+                    "estimate.part88",
+                    "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part86))) * estimate.part87",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "max(min(min(estimate.part84 if estimate.part12 else gcd(16, stride1.dgates, M), 16, 4)"
+                        " if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part84 if estimate.part14 else gcd(16, stride2.dgates, K), 16, 4)"
+                        " if stride1.dgates == 1 else 1, tile.r))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "max(min(min(estimate.part84 if estimate.part20 else gcd(16, stride1.gates, M), 16, 4)"
+                        " if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part84 if estimate.part21 else gcd(16, stride2.gates, K), 16, 4)"
+                        " if stride1.gates == 1 else 1, tile.r))"
+                    ),
+                ),
+                ("estimate.part91", "min(estimate.part58 if stride1.saved_lse == 1 else 1, tile.m)"),
+                (
+                    "estimate.part92",
+                    "min(next_power_of_2(split.r), cdiv(config.warps * gpu.warp_size * estimate.part86, tile.m))",
+                ),
+                ("estimate.part93", "estimate.part87 * cdiv(next_power_of_2(split.r), estimate.part92)"),
+                (
+                    "estimate.part94",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part85 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part88) + (1.0 if estimate.part89 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part88) + (1.0 if estimate.part90 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part88) + (float(bytes_of(T)) / 4.0 if min(estimate.part52, tile.m) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part88) +"
+                        " ((1.0 if estimate.part91 > 1 else fitted.nest_scalar_registers) * float(estimate.part87)"
+                        " if given.saved_lse else 0.0) + (1.0"
+                        " if max(estimate.part60, min(estimate.part30, tile.m)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part93) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part88, estimate.part87, estimate.part93))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part95",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8 if stride2.saved_expert == 1"
+                        " else 1.0), estimate.part7 * (estimate.part8"
+                        " if estimate.part7 >= float(stride2.saved_expert) else 1.0) if stride1.saved_expert == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10 + estimate.part11 + estimate.part80 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride2.logits == 1 else 1.0) *"
+                        " float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part8 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part8 if stride1.saved_lse == 1 else 1.0) * 4.0)) if given.saved_lse"
+                        " else 0.0) * estimate.part48 / 1.0 + estimate.part81 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part50, estimate.part8 *"
+                        " (float(max(split.r, 1)) if estimate.part8 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 + estimate.part9 *"
+                        " (1.0 + fitted.nest_store_run / (estimate.part82 * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part94 - min(min(estimate.part94, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part96", "float(cdiv(estimate.part79, gpu.sms)) * estimate.part95 / rate.clock"),
+                ("estimate.part97", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part88)"),
+                ("estimate.part98", "min(next_power_of_2(split.r), cdiv(gpu.warp_size * estimate.part86, tile.m))"),
+                (
+                    "estimate.part99",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part87 * 4 + estimate.part88 *"
+                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0)) + estimate.part93 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part88, estimate.part85)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part88, estimate.part89)) +"
+                        " (0.0 if min(estimate.part89, estimate.part28) == estimate.part86 else estimate.part97)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part88, estimate.part90)) +"
+                        " (0.0 if min(estimate.part90, estimate.part28) == estimate.part86 else estimate.part97)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part88, min(estimate.part52, tile.m))) +"
+                        " (0.0 if min(estimate.part52, tile.m, estimate.part28) == 0 else estimate.part97)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part87, estimate.part91)) +"
+                        " (0.0 if min(estimate.part91, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part87))) / 1.0"
+                        " if given.saved_lse else 0.0) + (fitted.nest_access *"
+                        " float(cdiv(estimate.part93, max(estimate.part60, min(estimate.part30, tile.m)))) +"
+                        " (0.0 if min(max(estimate.part60, min(estimate.part30, tile.m)),"
+                        " cdiv(tile.m * next_power_of_2(split.r), config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part93))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part88, min(estimate.part68, tile.m))) +"
+                        " (0.0 if min(estimate.part68, tile.m, estimate.part28) == 0 else estimate.part97)) / 1.0) +"
+                        " (0.0 + float(estimate.part87) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part98)) +"
+                        " (fitted.nest_across_warps if estimate.part92 > estimate.part98 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part100",
+                    (
+                        "float(cdiv(estimate.part79, gpu.sms) * config.warps * gpu.warp_size) * estimate.part99 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part101",
+                    (
+                        "max(float(cdiv(estimate.part79, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part94, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part9 + estimate.part9 + estimate.part9 + estimate.part80 +"
+                        " (1.0 * estimate.part8 * 4.0 if given.saved_lse else 0.0) + estimate.part81), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part102", "0.0 + 1.0 * (2.0 / estimate.part34)"),
+                ("estimate.part103", "float(estimate.part79) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part104", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part105",
+                    (
+                        "estimate.part104 if gcd(16, E, stride2.dlogits_total) < estimate.part104"
+                        " and tile.e >= 512 and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part104 == stride2.dlogits_total %"
+                        " estimate.part104 else 1"
+                    ),
+                ),
+                ("estimate.part106", "tiles(M, tile.m) * tiles(E + (estimate.part105 - 1), tile.e)"),
+                ("estimate.part107", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part108", "1.0 * estimate.part107 * estimate.part8 * 4.0"),
+                (
+                    "estimate.part109",
+                    (
+                        "max(1 if estimate.part105 > 1 else 0 if stride1.dlogits_total == 1"
+                        " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
+                        " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
+                        " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part110",
+                    (
+                        "max(min(min(estimate.part109 if estimate.part67"
+                        " else gcd(16, stride1.dlogits_total, M), 16, 4) if stride2.dlogits_total == 1"
+                        " else 1, tile.m), min(min(estimate.part109 if estimate.part69"
+                        " else gcd(16, stride2.dlogits_total, E), 16, 4) if stride1.dlogits_total == 1"
+                        " else 1, tile.e), min(estimate.part105, 4))"
+                    ),
+                ),
+                (
+                    "estimate.part111",
+                    "max(min(estimate.part110, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part112",
+                    (
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part111))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part111, tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part113",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part110 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part112) + 0.0 + fitted.nest_registers * float(estimate.part112)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part114",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part108 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part82, estimate.part107 *"
+                        " (estimate.part8 if estimate.part107 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part107 *"
+                        " estimate.part8 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part107 * (estimate.part8"
+                        " if estimate.part107 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part113 - min(min(estimate.part113, 255.0), estimate.part24)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part115", "float(cdiv(estimate.part106, gpu.sms)) * estimate.part114 / rate.clock"),
+                ("estimate.part116", "fitted.nest_peeled * float(estimate.part112) if estimate.part105 > 1 else 0.0"),
+                (
+                    "estimate.part117",
+                    (
+                        "max(min(min(estimate.part109 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part109 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.e), min(estimate.part105, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part118",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part112) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part112, estimate.part110)) +"
+                        " estimate.part116) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part112, estimate.part117)) + estimate.part116 +"
+                        " (0.0 if min(estimate.part117, cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) =="
+                        " estimate.part111 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part112))) / 1.0) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part119",
+                    (
+                        "float(cdiv(estimate.part106, gpu.sms) * config.warps * gpu.warp_size) * estimate.part118 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part120",
+                    (
+                        "max(float(cdiv(estimate.part106, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part113, 255.0), estimate.part24),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part108), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part121", "float(estimate.part106) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("invariance.batch", "M"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+                ("invariance.has_atomics", "True"),
+            ),
+            legal=(
+                "max(launch.elements, 1, next_power_of_2(split.r)) <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.r <= next_power_of_2(K)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.e <= next_power_of_2(E)",
+                "min(64, next_power_of_2(K) * next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
+                "split.r <= next_power_of_2(cdiv(K, tile.r))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 128 * config.warps * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor("dlogits_total", "f32", ("M", "E"), role="scratch", cleared="True"),
+                runtime.Tensor("partial_sum", "f32", ("split.r", "M"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat_partials",
+                    programs="tiles(M, tile.m) * tiles(split.r, 1)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "gates", "partial_sum"),
+                    scalars=(),
+                    values=(
+                        "tiles(split.r, 1)",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "1 if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
+                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.gates)"
+                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
+                        ),
+                        "tile.r",
+                        "cdiv(tile.r, 16)",
+                        "K",
+                        (
+                            "tiles(K + ((4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) - 1), tile.r)"
+                            " == split.r"
+                        ),
+                        (
+                            "4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1"
+                        ),
+                        "config.stages",
+                        "divides(tile.r, K)",
+                        (
+                            "(4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1)"
+                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 1"
+                            " if (4 if gcd(16, K, stride2.dgates) < 4 and tile.r >= 512 and K > 0"
+                            " and invariance.is_requested == 0 and stride1.dgates == 1 and aligned.dgates > 0"
+                            " and stride2.dgates >= 0 and stride1.gates == 1 and aligned.gates > 0"
+                            " and stride2.gates >= 0 and stride2.gates % 4 == stride2.dgates % 4 else 1) > 1 else 0"
+                            " if stride1.dgates == 1 and stride1.gates == 1 and K > 0 and K % 2 == 1"
+                            " else gcd(16, K, stride2.dgates, stride2.gates)"
+                            " if gcd(16, K, stride2.dgates, stride2.gates) < 16 else 1"
+                        ),
+                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat_merge",
+                    programs=(
+                        "tiles(M, fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))) *"
+                        " tiles(E, fit(E, min(4096, config.merge)))"
+                    ),
+                    warps=(
+                        "fit(8, max(fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
+                        " fit(E, min(4096, config.merge)),"
+                        " fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r))) *"
+                        " next_power_of_2(split.r)) // 512)"
+                    ),
+                    pdl="config.overlap != 'none'",
+                    tensors=("saved_lse_2", "logits", "partial_sum", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, min(4096, config.merge)))",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "fit(M, 4096 // max(fit(E, min(4096, config.merge)), next_power_of_2(split.r)))",
+                        "fit(E, min(4096, config.merge))",
+                        "divides(fit(E, min(4096, config.merge)), E)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        "given.saved_lse_2",
+                        "K",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split_flat",
+                    programs="tiles(M, tile.m) * tiles(K, tile.r)",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "logits", "partial_sum", "dlogits_total"),
+                    scalars=(),
+                    values=(
+                        "tiles(K, tile.r)",
+                        "E",
+                        "M",
+                        "split.r",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.r",
+                        "K",
+                        "divides(tile.r, K)",
+                        "next_power_of_2(split.r)",
+                        "config.overlap",
+                        (
+                            "0 if stride1.saved_expert == 1 and stride1.dgates == 1 and stride1.gates == 1"
+                            " and K > 0 and K % 2 == 1 else"
+                            " gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates)"
+                            " if gcd(16, K, stride2.saved_expert, stride2.dgates, stride2.gates) < 16 else 1"
+                        ),
+                        "cdiv(tile.r, 16)",
+                        "given.saved_lse",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "softmax_routing_backward_split",
                     programs=(
                         "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
@@ -710,534 +3090,442 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
-            name="streamed",
-            digest="ae2e70b6ee73",
-            applies="K <= 1024",
+            name="row",
+            digest="7d56c75d289d",
             preferred=(
-                "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
+                "max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
                 " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E)))"
+                " and not divides(fit(64, max(16, 2 * E - 1)), E))"
             ),
             knobs=(
                 runtime.Knob(
-                    "tile.r",
+                    "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, 2 * gpu.tile)",
+                    (
+                        "fit(M, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                        " max(next_power_of_2(E), next_power_of_2(K)))"
+                    ),
                     alternatives=(
-                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
-                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
                         (
-                            "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
-                            " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            "fit(M, min(min(gpu.tile, max(512, M * E // (2 * gpu.sms))) //"
+                            " max(next_power_of_2(E), next_power_of_2(K)), gpu.tile // 2 //"
+                            " max(next_power_of_2(E), next_power_of_2(K))))"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile)",
-                    alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
-                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
-                        (
-                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
-                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.m",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), M // (2 * gpu.sms)))",
-                    alternatives=(
-                        (
-                            "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), gpu.tile // 2 // max(tile.e, tile.r), M"
-                            " // (2 * gpu.sms)))"
-                        ),
-                    ),
+                    "fit(E, min(gpu.tile, max(512, M * E // (2 * gpu.sms))) // tile.m)",
                 ),
                 runtime.Knob(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
-                    (
-                        "fit(32, launch.elements // 1024) if gpu.tile < launch.elements"
-                        " else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"
-                    ),
-                    alternatives=(
-                        "fit(32, launch.elements // 1024)",
-                    ),
+                    "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                 ),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) > 16384 * gpu.sms"
-                        " or max(cdiv(K, tile.r), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * max(tile.m *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)), tile.m *"
+                        " cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                        " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                        " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K))) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part35 + estimate.part35 +"
-                " (float(estimate.part36 * bytes_of(T)) + 1.0 * float(estimate.part36 * bytes_of(T)) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part36 * bytes_of(T)) *"
-                " min(estimate.part33 / estimate.part34, 1.0), 1.0), 0.0)) +"
-                " (estimate.part1 if given.saved_expert else 0.0) + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " (float(M * 4) if given.saved_lse else 0.0) +"
-                " (0.0 + float(estimate.part36 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part36 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part34 * estimate.part44 / rate.clock, estimate.part59,"
-                " (max(estimate.part34 / estimate.part33, 1.0) *"
-                " (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part17)) * estimate.part56) + 1.0 *"
-                " (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part58 *"
-                " estimate.part63 + estimate.part44) +"
-                " max(max(estimate.part34 / estimate.part33, 1.0) * estimate.part62 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part34 * estimate.part44 / rate.clock + estimate.part59 + estimate.part64)) +"
+                " (0.0 + float(estimate.part1 * bytes_of(T)) + (float(M * 4) if given.saved_lse_2 else 0.0) +"
+                " estimate.part2 + estimate.part2 + estimate.part2 + (float(M * 4) if given.saved_lse else 0.0) +"
+                " (0.0 + float(estimate.part1 * 4) *"
+                " max(1.0 - estimate.part3 / max(float(estimate.part1 * 4), 1.0), 0.0))) / rate.memory, estimate.part4"
+                " * estimate.part30 / rate.clock, estimate.part40,"
+                " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part22)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part39 * estimate.part44 + estimate.part30) +"
+                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part4 * estimate.part30 / rate.clock + estimate.part40 + estimate.part45)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part65 * max(1.0 - estimate.part2 / max(estimate.part65, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part75, estimate.part79,"
-                " (estimate.part80 * (estimate.part81 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part78 * estimate.part63 + estimate.part74) +"
-                " max(estimate.part80 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part82) + fitted.nest_not_overlapped *"
-                " (estimate.part75 + estimate.part79 + estimate.part82))"
+                " (0.0 + estimate.part46 * max(1.0 - estimate.part3 / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part58, estimate.part62,"
+                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part61 * estimate.part44 + estimate.part57) +"
+                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part65) + fitted.nest_not_overlapped *"
+                " (estimate.part58 + estimate.part62 + estimate.part65))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.e, tile.m * tile.r)"),
+                ("launch.elements", "max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K), tile.m * tile.e)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "float(M * K * 4)"),
+                ("estimate.part1", "min(M * E + M * K, M * E)"),
+                ("estimate.part2", "float(M * K * 4)"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part3", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part4", "min(estimate.part3 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                ("estimate.part5", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part4", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part5", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part6", "1.0 * float(max(E, 1)) * estimate.part5"),
+                ("estimate.part7", "max(1.0, estimate.part5 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part8", "1.0 * float(max(K, 1)) * estimate.part5"),
+                ("estimate.part9", "max(1.0, estimate.part5 if stride2.dlogits_total == 1 else 1.0)"),
+                ("estimate.part10", "gcd(16, stride1.logits, M) < 16"),
                 (
-                    "estimate.part6",
+                    "estimate.part11",
                     (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                        " if given.saved_expert else 0, stride2.dlogits_total)"
+                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                        " stride2.dlogits_total)"
                     ),
                 ),
-                ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
+                ("estimate.part12", "max(estimate.part11 if estimate.part11 < 16 else 1, 1)"),
                 (
-                    "estimate.part8",
+                    "estimate.part13",
                     (
-                        "max(min(min(estimate.part7 if estimate.part5"
+                        "max(min(min(estimate.part12 if estimate.part10"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part7 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part12 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.e))"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part9",
+                    "estimate.part14",
                     (
-                        "max(min(estimate.part8, max(tile.m * tile.e, tile.m * tile.r) //"
-                        " (config.warps * gpu.warp_size)), 1)"
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
-                (
-                    "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e)))",
-                ),
-                ("estimate.part11", "min(estimate.part3 if stride1.saved_lse == 1 else 1, tile.m)"),
-                (
-                    "estimate.part12",
-                    (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.dgates, M) < 16"
-                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.dgates, K) < 16"
-                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
-                    ),
-                ),
-                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))"),
-                ("estimate.part14", "float(cdiv(tile.r, estimate.part13) * estimate.part10)"),
                 (
                     "estimate.part15",
                     (
-                        "max(min(min(estimate.part7 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
+                        "max(min(estimate.part13, max(tile.m * next_power_of_2(E), tile.m * next_power_of_2(K)) //"
+                        " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part16",
                     (
-                        "0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14 +"
-                        " (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part14"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part15,"
+                        " next_power_of_2(E))))"
                     ),
                 ),
-                ("estimate.part17", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))"),
-                ("estimate.part18", "float(cdiv(tile.e, estimate.part17) * estimate.part10)"),
                 (
-                    "estimate.part19",
+                    "estimate.part17",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part18"
+                        "cdiv(cdiv(max(E, 1), estimate.part14) * estimate.part14,"
+                        " min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part15))) *"
+                        " estimate.part16"
                     ),
                 ),
+                ("estimate.part18", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part19", "min(estimate.part18 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
                 (
                     "estimate.part20",
                     (
-                        "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
-                        " if stride2.logits == 1 else 1, tile.m)"
+                        "max(min(min(estimate.part12 if gcd(16, stride1.dgates, M) < 16"
+                        " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.dgates, K) < 16"
+                        " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part21", "gcd(16, stride1.saved_expert if given.saved_expert else 0, M)"),
-                ("estimate.part22", "gcd(16, stride2.saved_expert if given.saved_expert else 0, K)"),
+                (
+                    "estimate.part21",
+                    (
+                        "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                        " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
+                    ),
+                ),
+                ("estimate.part22", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
                 (
                     "estimate.part23",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part21 < 16 else estimate.part21, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
+                    "cdiv(cdiv(max(K, 1), estimate.part21) * estimate.part21, estimate.part22) * estimate.part16",
                 ),
                 (
                     "estimate.part24",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part10) if given.saved_lse_2 else 0.0) +"
-                        " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
-                        " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10)) +"
-                        " max(max(max(estimate.part16 + estimate.part14 + fitted.nest_registers * estimate.part14,"
-                        " estimate.part19 + 0.0 + fitted.nest_registers * estimate.part18), estimate.part19 +"
-                        " estimate.part18 + fitted.nest_registers * estimate.part18), estimate.part16 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + ((1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 if given.saved_expert else 0.0) + 0.0 + fitted.nest_registers *"
-                        " estimate.part14)"
+                        "max(min(min(estimate.part12 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part25", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part26", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part27", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part28", "1.0 * estimate.part26 * estimate.part27 * 4.0"),
-                ("estimate.part29", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part30", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part31", "1.0 * estimate.part30 * estimate.part27 * float(bytes_of(T))"),
-                ("estimate.part32", "1.0 * estimate.part26 * estimate.part27 * float(bytes_of(T))"),
                 (
-                    "estimate.part33",
+                    "estimate.part25",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part24, 255.0), estimate.part25),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part28 + estimate.part28), float(estimate.part29 - 1)"
-                        " * (0.0 + estimate.part31)), 0.0 *"
-                        " (0.0 + estimate.part28 + estimate.part28 + estimate.part32 +"
-                        " (estimate.part28 if given.saved_expert else 0.0))), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part27 * 4.0 if given.saved_lse_2 else 0.0) +"
-                        " (1.0 * estimate.part27 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
+                        "max(min(min(estimate.part12 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
+                        " else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part34", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part35",
+                    "estimate.part26",
                     (
-                        "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part33 / estimate.part34, 1.0),"
-                        " 1.0), 0.0)"
+                        "min(min(1 if estimate.part10 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part36", "min(M * E + M * K, M * E)"),
+                ("estimate.part27", "min(estimate.part18 if stride1.saved_lse == 1 else 1, tile.m)"),
+                (
+                    "estimate.part28",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part13 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part17) +"
+                        " ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) * float(estimate.part16)"
+                        " if given.saved_lse_2 else 0.0) +"
+                        " (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) * float(estimate.part23) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23) + ((1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16) if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part17, estimate.part16, estimate.part23))) + 1.0"
+                    ),
+                ),
+                ("estimate.part29", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part30",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part6 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, float(max(E, 1)) *"
+                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part5 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part5 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+                        " if given.saved_lse_2 else 0.0) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.dgates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.gates == 1 else 1.0),"
+                        " float(max(K, 1)) * (estimate.part5 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
+                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part5 if stride2.saved_expert == 1"
+                        " else 1.0), float(max(K, 1)) * (estimate.part5"
+                        " if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part8 *"
+                        " float(bytes_of(T)) * (1.0 + fitted.nest_load_run / (estimate.part7 * float(bytes_of(T)))) *"
+                        " 1.0 / 1.0 + (1.0 * estimate.part5 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part5 if stride1.saved_lse == 1 else 1.0) *"
+                        " 4.0)) if given.saved_lse else 0.0) * 1.0 / 1.0 + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(estimate.part9, float(max(E, 1)) *"
+                        " (estimate.part5 if float(max(E, 1)) >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) + estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (estimate.part9 * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part28 - min(min(estimate.part28, 255.0), estimate.part29)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part31", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
+                ("estimate.part32", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23)"),
+                ("estimate.part34", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part35", "gcd(16, stride2.dlogits_total, E) < 16"),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(min(estimate.part12 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        " if stride2.dlogits_total == 1 else 1, tile.m),"
+                        " min(min(estimate.part12 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
                 (
                     "estimate.part37",
                     (
-                        "0.0 + estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if stride2.dgates == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part28 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part27 if stride2.gates == 1 else 1.0),"
-                        " estimate.part26 * (estimate.part27 if estimate.part26 >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part38", "max(1.0, estimate.part27 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part39",
-                    (
-                        "0.0 + estimate.part31 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part38, estimate.part30 *"
-                        " (estimate.part27 if estimate.part30 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part40", "1.0 * estimate.part30 * estimate.part27 * 4.0"),
-                ("estimate.part41", "max(1.0, estimate.part27 if stride2.dlogits_total == 1 else 1.0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "max(estimate.part41, estimate.part30 *"
-                        " (estimate.part27 if estimate.part30 >= float(stride2.dlogits_total) else 1.0)"
-                        " if stride1.dlogits_total == 1 else 1.0) * 4.0"
-                    ),
-                ),
-                ("estimate.part43", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                (
-                    "estimate.part44",
-                    (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part37 + float(cdiv(E, tile.e)) *"
-                        " (estimate.part39 + estimate.part40 * (1.0 + fitted.nest_store_run / estimate.part42)) +"
-                        " float(estimate.part43) * estimate.part39 + float(cdiv(K, tile.r)) *"
-                        " (estimate.part37 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part38 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part28 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part27 if stride2.saved_expert == 1 else 1.0), estimate.part26 *"
-                        " (estimate.part27 if estimate.part26 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) if given.saved_expert else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part28 * (1.0 + fitted.nest_store_run / (estimate.part41 * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part27 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part27 if stride1.saved_lse_2 == 1"
-                        " else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part27 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part27 if stride1.saved_lse == 1 else 1.0) * 4.0))"
-                        " if given.saved_lse else 0.0) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part24 - min(min(estimate.part24, 255.0), estimate.part25)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), cdiv(E, tile.e), estimate.part43, 1)))) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part45", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part46",
-                    (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part45) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part15)) + (0.0 if min(estimate.part15, estimate.part45) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part17) * estimate.part10,"
-                        " estimate.part8)) / 1.0"
-                    ),
-                ),
-                ("estimate.part48", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part49", "gcd(16, stride2.dlogits_total, E) < 16"),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part48 else gcd(16, stride1.dlogits_total, M), 16, 4)"
-                        " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part49 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e))"
-                    ),
-                ),
-                ("estimate.part51", "cdiv(tile.e * tile.m, config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part52",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part29 > 1 else 0.0)",
-                ),
-                ("estimate.part53", "next_power_of_2(max(min(K, E), 1))"),
-                (
-                    "estimate.part54",
-                    (
-                        "(log2(float(estimate.part53)) * (log2(float(estimate.part53)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part53)) + 1.0 if tile.e > estimate.part53 else 0.0)) *"
-                        " max(float(estimate.part53) / float(tile.e), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    (
-                        "min(min(1 if estimate.part48 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part56", "fitted.select_exchange_crossings * estimate.part54 / log2(float(max(tile.e, 2)))"),
-                ("estimate.part57", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
+                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part15))"),
                 (
-                    "estimate.part58",
+                    "estimate.part39",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
-                        " estimate.part46 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part17) * estimate.part10 *"
-                        " (3 + (10 if 0 < K and not normalise else 0))) +"
-                        " (estimate.part47 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part17) * estimate.part10, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, estimate.part51) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) + 0.0 +"
-                        " estimate.part52) + float(estimate.part43) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part17) * 3) + estimate.part18 *"
-                        " (0.0 + (12.0 + fitted.select_exchange * estimate.part54 * 2.0))) + estimate.part47 + 0.0 +"
-                        " estimate.part52) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
-                        " (14 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " (estimate.part46 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part20)) +"
-                        " (0.0 if min(estimate.part20, estimate.part45) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part45) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                        " if given.saved_expert else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part55)) + (0.0 if min(estimate.part55, estimate.part45) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) +"
-                        " (0.0 + estimate.part14 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part17 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part9)) else 0.0)) * estimate.part56) +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 8) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
-                        " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part57)) / 1.0 if given.saved_lse_2 else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
-                        " (0.0 if min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part57)) / 1.0 if given.saved_lse else 0.0)) +"
-                        " (0.0 + float(estimate.part10) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
-                        " (fitted.nest_across_warps if estimate.part13 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part9)) else 0.0)) * 1.0) + 0.0))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part16 * 8 + estimate.part17 *"
+                        " (3 + (10 if 0 < K and not normalise else 0)) + estimate.part23 *"
+                        " (9 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part17, estimate.part13)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part19)) +"
+                        " (0.0 if min(estimate.part19, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.saved_lse_2 else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, estimate.part32) == estimate.part15 else estimate.part33)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part24)) +"
+                        " (0.0 if min(estimate.part24, estimate.part32) == estimate.part15 else estimate.part33)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part25)) +"
+                        " (0.0 if min(estimate.part25, estimate.part32) == estimate.part15 else estimate.part33)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part23, estimate.part26)) +"
+                        " (0.0 if min(estimate.part26, estimate.part32) == 0 else estimate.part33)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part27)) +"
+                        " (0.0 if min(estimate.part27, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part31)) / 1.0 if given.saved_lse else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17, estimate.part36)) +"
+                        " (0.0 if min(estimate.part36, cdiv(next_power_of_2(E) * tile.m, config.warps *"
+                        " gpu.warp_size)) == estimate.part15"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part17))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23, estimate.part37)) +"
+                        " (0.0 if min(estimate.part37, estimate.part32) == 0 else estimate.part33)) / 1.0) +"
+                        " (0.0 + float(estimate.part16) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+                        " (fitted.nest_across_warps if estimate.part22 > estimate.part38 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part40",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part58 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part60", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part61", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part29 - 1)))"),
                 (
-                    "estimate.part62",
+                    "estimate.part41",
                     (
-                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part60) + float(cdiv(E, tile.e)) *"
-                        " estimate.part61 + float(estimate.part43) * estimate.part61 + float(cdiv(K, tile.r)) *"
-                        " (2.0 / estimate.part60) + 1.0 * (1.0 / estimate.part60)"
+                        "max(estimate.part4 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part28, 255.0), estimate.part29), rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part6 * float(bytes_of(T)) +"
+                        " (1.0 * estimate.part5 * 4.0 if given.saved_lse_2 else 0.0) + estimate.part8 * 4.0 +"
+                        " estimate.part8 * 4.0 + estimate.part8 * 4.0 + estimate.part8 * float(bytes_of(T)) +"
+                        " (1.0 * estimate.part5 * 4.0 if given.saved_lse else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part63", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part64", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part65", "float(M * E * 4)"),
-                ("estimate.part66", "16 // min(4, bytes_of(T))"),
+                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part43", "0.0 + 1.0 * (2.0 / estimate.part42)"),
+                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part46", "float(M * E * 4)"),
+                ("estimate.part47", "16 // min(4, bytes_of(T))"),
                 (
-                    "estimate.part67",
+                    "estimate.part48",
                     (
-                        "estimate.part66 if gcd(16, E, stride2.dlogits_total) < estimate.part66 and tile.e >= 512"
+                        "estimate.part47 if gcd(16, E, stride2.dlogits_total) < estimate.part47 and tile.e >= 512"
                         " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
                         " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part66 == stride2.dlogits_total %"
-                        " estimate.part66 else 1"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part47 == stride2.dlogits_total %"
+                        " estimate.part47 else 1"
                     ),
                 ),
-                ("estimate.part68", "tiles(M, tile.m) * tiles(E + (estimate.part67 - 1), tile.e)"),
+                ("estimate.part49", "tiles(M, tile.m) * tiles(E + (estimate.part48 - 1), tile.e)"),
+                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part51", "1.0 * estimate.part50 * estimate.part5 * 4.0"),
                 (
-                    "estimate.part69",
+                    "estimate.part52",
                     (
-                        "max(1 if estimate.part67 > 1 else 0 if stride1.dlogits_total == 1"
+                        "max(1 if estimate.part48 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
                         " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                         " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part53",
                     (
-                        "max(min(min(estimate.part69 if estimate.part48 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "max(min(min(estimate.part52 if estimate.part34 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part69 if estimate.part49 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part67, 4))"
+                        " min(min(estimate.part52 if estimate.part35 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part48, 4))"
                     ),
                 ),
-                ("estimate.part71", "max(min(estimate.part70, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part54", "max(min(estimate.part53, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part72",
+                    "estimate.part55",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part71))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part71, tile.e)))"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part72) + 0.0 + fitted.nest_registers * float(estimate.part72)) + 1.0"
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part54))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part54, tile.e)))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part56",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part40 * (1.0 + fitted.nest_load_run / estimate.part42) * 1.0 /"
-                        " 1.0 + estimate.part31 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part27 if stride2.dlogits == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part27 if estimate.part30 >= float(stride2.dlogits) else 1.0)"
-                        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part73 - min(min(estimate.part73, 255.0), estimate.part25)) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers * float(estimate.part55)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part9, estimate.part50 *"
+                        " (estimate.part5 if estimate.part50 >= float(stride2.dlogits_total) else 1.0)"
+                        " if stride1.dlogits_total == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part50 *"
+                        " estimate.part5 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part5 if stride2.dlogits == 1"
+                        " else 1.0), estimate.part50 * (estimate.part5"
+                        " if estimate.part50 >= float(stride2.dlogits) else 1.0) if stride1.dlogits == 1 else 1.0) *"
+                        " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part56 - min(min(estimate.part56, 255.0), estimate.part29)) *"
                         " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part75", "float(cdiv(estimate.part68, gpu.sms)) * estimate.part74 / rate.clock"),
-                ("estimate.part76", "fitted.nest_peeled * float(estimate.part72) if estimate.part67 > 1 else 0.0"),
+                ("estimate.part58", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part57 / rate.clock"),
+                ("estimate.part59", "fitted.nest_peeled * float(estimate.part55) if estimate.part48 > 1 else 0.0"),
                 (
-                    "estimate.part77",
+                    "estimate.part60",
                     (
-                        "max(min(min(estimate.part69 if gcd(16, stride1.dlogits, M) < 16"
+                        "max(min(min(estimate.part52 if gcd(16, stride1.dlogits, M) < 16"
                         " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part69 if gcd(16, stride2.dlogits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part52 if gcd(16, stride2.dlogits, E) < 16"
                         " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part67, 16 // bytes_of(T)))"
+                        " else 1, tile.e), min(estimate.part48, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part61",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part72) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part72, estimate.part70)) +"
-                        " estimate.part76) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part72, estimate.part77))"
-                        " + estimate.part76 + (0.0 if min(estimate.part77, estimate.part51) == estimate.part71"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part72))) / 1.0) + 0.0"
+                        " (fitted.nest_issue * float(estimate.part55) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part53)) +"
+                        " estimate.part59) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part55, estimate.part60))"
+                        " + estimate.part59 + (0.0 if min(estimate.part60,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part54"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part55))) / 1.0) + 0.0"
                         " + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part62",
                     (
-                        "float(cdiv(estimate.part68, gpu.sms) * config.warps * gpu.warp_size) * estimate.part78 /"
+                        "float(cdiv(estimate.part49, gpu.sms) * config.warps * gpu.warp_size) * estimate.part61 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part63",
                     (
-                        "max(float(cdiv(estimate.part68, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part73, 255.0), estimate.part25),"
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part56, 255.0), estimate.part29),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part40), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part81", "0.0 + 1.0 * (1.0 / estimate.part60)"),
-                ("estimate.part82", "float(estimate.part68) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part64", "0.0 + 1.0 * (1.0 / estimate.part42)"),
+                ("estimate.part65", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -1253,15 +3541,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
-                ("fitted.select_exchange_crossings", "2.37"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.5"),
+                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
@@ -1278,10 +3562,9 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.r <= next_power_of_2(K)",
-                "tile.e <= next_power_of_2(E)",
                 "tile.m <= next_power_of_2(M)",
-                "min(64, next_power_of_2(K) * next_power_of_2(E) * next_power_of_2(M)) <= launch.elements",
+                "tile.e <= next_power_of_2(E)",
+                "min(64, next_power_of_2(M) * next_power_of_2(E)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
             ),
@@ -1290,38 +3573,72 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "softmax_routing_backward_streamed",
+                    "softmax_routing_backward_row_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "gates", "saved_expert", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
+                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
                     scalars=(),
                     values=(
                         "E",
                         "M",
                         "dtype(call.int)",
                         "tile.m",
-                        "config.overlap",
+                        "next_power_of_2(E)",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                            " if given.saved_expert else 0, stride2.dlogits_total)"
-                            " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                            " if given.saved_expert else 0, stride2.dlogits_total) < 16 else 1"
+                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
+                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
                         ),
-                        "cdiv(tile.r, 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        "next_power_of_2(K)",
                         "K",
-                        "tile.r",
-                        "config.stages if gpu.capability > 0 else 1",
-                        "divides(tile.r, K)",
-                        "tile.e",
-                        "divides(tile.e, E)",
+                        (
+                            "divides(cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)), K)"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K)) -"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        (
+                            "cdiv(max(K, 1), cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024"
+                            " and divides(64, K) else 4) if next_power_of_2(K) >= 128 else next_power_of_2(K)) *"
+                            " (cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
+                            " if next_power_of_2(K) >= 128 else next_power_of_2(K))"
+                        ),
+                        "config.overlap",
+                        "cdiv(next_power_of_2(E), 16)",
                         "given.saved_lse_2",
-                        "normalise",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "given.saved_expert",
+                        "cdiv(next_power_of_2(K), 16)",
                         "given.saved_lse",
-                        "next_power_of_2(max(min(K, E), 1))",
-                        "0 < K and normalise",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "normalise",
                     ),
                     options=(
                         ("debug", "True"),
@@ -1329,7 +3646,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "softmax_routing_backward_streamed_2",
+                    "softmax_routing_backward_split",
                     programs=(
                         "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"
@@ -1408,52 +3725,47 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="fb8aff587e19",
-            applies="K > 1024",
-            preferred=(
-                "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
-                " and max(next_power_of_2(E), next_power_of_2(K), 1) <= 16384"
-                " and not ((stride2.dlogits == stride1.dlogits * E or M == 1)"
-                " and not divides(fit(64, max(16, 2 * E - 1)), E)))"
-            ),
+            digest="268a36ea3752",
+            preferred="False",
             knobs=(
                 runtime.Knob(
                     "tile.r",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(K, min(2 * gpu.tile, 64))",
+                    "fit(K, 2 * gpu.tile)",
                     alternatives=(
+                        "fit(K, 8192 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 16384 if K > 8192 else 2 * gpu.tile)",
+                        "fit(K, 32768 if K > 8192 else 2 * gpu.tile)",
                         (
                             "fit(K, min(2 * gpu.tile, 64 if 8 * K >= 448 * cdiv(K, 64) else 32"
                             " if 8 * K >= 224 * cdiv(K, 32) else 16)"
-                            " if 5 * K < 4 * fit(K, min(2 * gpu.tile, 64)) * cdiv(K, fit(K, min(2 * gpu.tile, 64)))"
-                            " else min(2 * gpu.tile, 64))"
+                            " if 5 * K < 4 * fit(K, 2 * gpu.tile) * cdiv(K, fit(K, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.e",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(E, 2 * gpu.tile // tile.r)",
+                    "fit(E, 2 * gpu.tile)",
                     alternatives=(
-                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile // tile.r)",
-                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile // tile.r)",
-                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile // tile.r)",
+                        "fit(E, 8192 if E > 8192 else 2 * gpu.tile)",
+                        "fit(E, 16384 if E > 8192 else 2 * gpu.tile)",
+                        "fit(E, 32768 if E > 8192 else 2 * gpu.tile)",
                         (
-                            "fit(E, min(2 * gpu.tile // tile.r, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            "fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
-                            " if 5 * E < 4 * fit(E, 2 * gpu.tile // tile.r) * cdiv(E, fit(E, 2 * gpu.tile // tile.r))"
-                            " else 2 * gpu.tile // tile.r)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    "fit(M, min(2 * gpu.tile // (tile.e * tile.r), M // (2 * gpu.sms)))",
+                    "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), M // (2 * gpu.sms)))",
                     alternatives=(
                         (
-                            "fit(M, min(2 * gpu.tile // (tile.e * tile.r), gpu.tile // 2 // (tile.e * tile.r), M //"
-                            " (2 * gpu.sms)))"
+                            "fit(M, min(2 * gpu.tile // max(tile.e, tile.r), gpu.tile // 2 // max(tile.e, tile.r), M"
+                            " // (2 * gpu.sms)))"
                         ),
                     ),
                 ),
@@ -1474,47 +3786,42 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "('late' if (cdiv(M, tile.m) * tile.m * tile.e * tile.r > 16384 * gpu.sms"
+                        "('late' if (cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) > 16384 * gpu.sms"
                         " or max(cdiv(K, tile.r), cdiv(E, tile.e)) > 2)"
-                        " and cdiv(M, tile.m) * tile.m * tile.e * tile.r <= 32768 * gpu.sms else 'prefetch')"
-                        " if gpu.pdl else 'none'"
+                        " and cdiv(M, tile.m) * max(tile.m * tile.e, tile.m * tile.r) <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
                 "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part36 + estimate.part36 +"
-                " (float(estimate.part37 * bytes_of(T)) + 1.0 * float(estimate.part37 * bytes_of(T)) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part37 * bytes_of(T)) *"
-                " min(estimate.part34 / estimate.part35, 1.0), 1.0), 0.0)) +"
-                " (estimate.part1 if given.saved_expert else 0.0) + (float(M * 4) if given.saved_lse_2 else 0.0) +"
-                " (float(M * 4) if given.saved_lse else 0.0) +"
-                " (0.0 + float(estimate.part37 * 4) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part37 * 4), 1.0), 0.0))) / rate.memory,"
-                " estimate.part35 * estimate.part45 / rate.clock, estimate.part58,"
-                " (max(estimate.part35 / estimate.part34, 1.0) *"
-                " (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part17)) *"
-                " (fitted.select_pass_crossings * 12.0)) + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part57 * estimate.part62 + estimate.part45) +"
-                " max(max(estimate.part35 / estimate.part34, 1.0) * estimate.part61 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part35 * estimate.part45 / rate.clock + estimate.part58 + estimate.part63)) +"
+                " (0.0 + estimate.part32 + estimate.part32 + float(estimate.part33 * bytes_of(T)) + estimate.part1 +"
+                " (float(M * 4) if given.saved_lse_2 else 0.0) + (float(M * 4) if given.saved_lse else 0.0) +"
+                " (0.0 + float(estimate.part33 * 4) *"
+                " max(1.0 - estimate.part2 / max(float(estimate.part33 * 4), 1.0), 0.0))) / rate.memory,"
+                " estimate.part31 * estimate.part40 / rate.clock, estimate.part51,"
+                " (max(estimate.part31 / estimate.part30, 1.0) *"
+                " (estimate.part54 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part50 * estimate.part55 + estimate.part40) +"
+                " max(max(estimate.part31 / estimate.part30, 1.0) * estimate.part54 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
+                " (estimate.part31 * estimate.part40 / rate.clock + estimate.part51 + estimate.part56)) +"
                 " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part64 * max(1.0 - estimate.part2 / max(estimate.part64, 1.0), 0.0) +"
-                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part74, estimate.part78,"
-                " (estimate.part79 * (estimate.part80 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part77 * estimate.part62 + estimate.part73) +"
-                " max(estimate.part79 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part81) + fitted.nest_not_overlapped *"
-                " (estimate.part74 + estimate.part78 + estimate.part81))"
+                " (0.0 + estimate.part57 * max(1.0 - estimate.part2 / max(estimate.part57, 1.0), 0.0) +"
+                " (0.0 + float(M * E * bytes_of(T)))) / rate.memory, estimate.part67, estimate.part71,"
+                " (estimate.part72 * ((0.0 + estimate.part53) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part70 * estimate.part55 + estimate.part66) +"
+                " max(estimate.part72 * (0.0 + estimate.part53) - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part73) + fitted.nest_not_overlapped *"
+                " (estimate.part67 + estimate.part71 + estimate.part73))"
             ),
             terms=(
                 ("aligned.dlogits_total", "True"),
                 ("stride2.dlogits_total", "E if M > 1 else 0"),
                 ("stride1.dlogits_total", "1 if E > 1 else 0"),
                 ("bytes.dlogits_total", "4"),
-                ("launch.elements", "max(tile.m * tile.e * tile.r, tile.m * tile.e)"),
+                ("launch.elements", "max(tile.m * tile.e, tile.m * tile.r)"),
                 ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 ("estimate.part1", "float(M * K * 4)"),
                 (
@@ -1530,8 +3837,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6",
                     (
-                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                        " if given.saved_expert else 0, stride2.dlogits_total)"
+                        "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                        " stride2.dlogits_total)"
                     ),
                 ),
                 ("estimate.part7", "max(estimate.part6 if estimate.part6 < 16 else 1, 1)"),
@@ -1547,11 +3854,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part9",
-                    "max(min(estimate.part8, tile.m * tile.e * tile.r // (config.warps * gpu.warp_size)), 1)",
+                    (
+                        "max(min(estimate.part8, max(tile.m * tile.e, tile.m * tile.r) //"
+                        " (config.warps * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part10",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e * tile.r)))",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.e)))",
                 ),
                 ("estimate.part11", "min(estimate.part3 if stride1.saved_lse == 1 else 1, tile.m)"),
                 (
@@ -1565,8 +3875,9 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part9))"),
                 ("estimate.part14", "float(cdiv(tile.r, estimate.part13) * estimate.part10)"),
+                ("estimate.part15", "(1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
                         "max(min(min(estimate.part7 if gcd(16, stride1.gates, M) < 16"
                         " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
@@ -1574,232 +3885,201 @@ DESCRIPTION = runtime.Description(
                         " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
                     ),
                 ),
+                ("estimate.part17", "(1.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) * estimate.part14"),
                 (
-                    "estimate.part16",
-                    (
-                        "0.0 + (1.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) * estimate.part14 +"
-                        " (1.0 if estimate.part15 > 1 else fitted.nest_scalar_registers) * estimate.part14"
-                    ),
+                    "estimate.part18",
+                    "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part9))) * estimate.part10",
                 ),
-                ("estimate.part17", "min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part9, tile.r))"),
-                ("estimate.part18", "float(cdiv(tile.e, estimate.part17) * estimate.part10)"),
                 (
                     "estimate.part19",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part18"
+                        "max(min(min(estimate.part7 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part7 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
                     "estimate.part20",
-                    "float(cdiv(tile.r, estimate.part13) * cdiv(tile.e, estimate.part17) * estimate.part10)",
-                ),
-                (
-                    "estimate.part21",
                     (
                         "min(min(1 if estimate.part5 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part22", "gcd(16, stride1.saved_expert if given.saved_expert else 0, M)"),
-                ("estimate.part23", "gcd(16, stride2.saved_expert if given.saved_expert else 0, K)"),
                 (
-                    "estimate.part24",
-                    (
-                        "max(min(min(estimate.part7 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride1.saved_expert == 1 else 1, tile.r))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
+                    "estimate.part21",
                     (
                         "16.0 + (0.0 + ((1.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part10) if given.saved_lse_2 else 0.0) +"
                         " ((1.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) * float(estimate.part10)"
                         " if given.saved_lse else 0.0) + 0.0 + fitted.nest_registers * float(estimate.part10)) +"
-                        " max(max(max(estimate.part16 + estimate.part14 + fitted.nest_registers * estimate.part14,"
-                        " estimate.part19 + 0.0 + fitted.nest_registers * estimate.part18), estimate.part19 +"
-                        " estimate.part20 + fitted.nest_registers * estimate.part18), estimate.part16 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part21 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + ((1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 if given.saved_expert else 0.0) + 0.0 + fitted.nest_registers *"
-                        " estimate.part14)"
+                        " max(max(0.0 + estimate.part15 + estimate.part17 + estimate.part14 + fitted.nest_registers *"
+                        " estimate.part14, 0.0 + (float(bytes_of(T)) / 4.0 if estimate.part8 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part18) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part18)), 0.0 + (1.0 if estimate.part19 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part14 + estimate.part15 + estimate.part17 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14)"
                     ),
                 ),
-                ("estimate.part26", "rate.registers / float(config.warps * gpu.warp_size)"),
-                ("estimate.part27", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part28", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part29", "1.0 * estimate.part27 * estimate.part28 * 4.0"),
-                ("estimate.part30", "config.stages if estimate.part9 > 1 else 1"),
-                ("estimate.part31", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part32", "1.0 * estimate.part31 * estimate.part28 * float(bytes_of(T))"),
-                ("estimate.part33", "1.0 * estimate.part27 * estimate.part28 * float(bytes_of(T))"),
+                ("estimate.part22", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "config.stages if estimate.part9 > 1 else 1"),
+                ("estimate.part24", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part25", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part26", "1.0 * estimate.part24 * estimate.part25 * 4.0"),
+                ("estimate.part27", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part28", "1.0 * estimate.part27 * estimate.part25 * float(bytes_of(T))"),
+                ("estimate.part29", "1.0 * estimate.part24 * estimate.part25 * float(bytes_of(T))"),
                 (
-                    "estimate.part34",
+                    "estimate.part30",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part25, 255.0), estimate.part26),"
+                        "max(min(min(min(rate.registers / min(min(estimate.part21, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part29 + estimate.part29), float(estimate.part30 - 1)"
-                        " * (0.0 + estimate.part32)), 0.0 *"
-                        " (0.0 + estimate.part29 + estimate.part29 + estimate.part33 +"
-                        " (estimate.part29 if given.saved_expert else 0.0))), 0.0 *"
-                        " (0.0 + (1.0 * estimate.part28 * 4.0 if given.saved_lse_2 else 0.0) +"
-                        " (1.0 * estimate.part28 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(float(estimate.part23 - 1) * (0.0 + estimate.part26 + estimate.part26),"
+                        " float(estimate.part23 - 1) * (0.0 + estimate.part28)), float(estimate.part23 - 1) *"
+                        " (0.0 + estimate.part26 + estimate.part26 + estimate.part26 + estimate.part29)), 0.0 *"
+                        " (0.0 + (1.0 * estimate.part25 * 4.0 if given.saved_lse_2 else 0.0) +"
+                        " (1.0 * estimate.part25 * 4.0 if given.saved_lse else 0.0))), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part31", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part36",
+                    "estimate.part32",
                     (
                         "estimate.part1 + 1.0 * estimate.part1 *"
-                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part34 / estimate.part35, 1.0),"
+                        " max(1.0 - estimate.part2 / max(estimate.part1 * min(estimate.part30 / estimate.part31, 1.0),"
                         " 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part37", "min(M * E + M * K, M * E)"),
+                ("estimate.part33", "min(M * E + M * K, M * E)"),
                 (
-                    "estimate.part38",
+                    "estimate.part34",
                     (
-                        "0.0 + estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part28 if stride2.dgates == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part28 if estimate.part27 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part29 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part28 if stride2.gates == 1 else 1.0),"
-                        " estimate.part27 * (estimate.part28 if estimate.part27 >= float(stride2.gates) else 1.0)"
+                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.dgates == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.gates == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(stride2.gates) else 1.0)"
                         " if stride1.gates == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part39", "max(1.0, estimate.part28 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part36", "max(1.0, estimate.part25 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part37", "1.0 * estimate.part27 * estimate.part25 * 4.0"),
+                ("estimate.part38", "max(1.0, estimate.part25 if stride2.dlogits_total == 1 else 1.0)"),
                 (
-                    "estimate.part40",
+                    "estimate.part39",
                     (
-                        "0.0 + estimate.part32 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part39, estimate.part31 *"
-                        " (estimate.part28 if estimate.part31 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
-                    ),
-                ),
-                ("estimate.part41", "1.0 * estimate.part31 * estimate.part28 * 4.0"),
-                ("estimate.part42", "max(1.0, estimate.part28 if stride2.dlogits_total == 1 else 1.0)"),
-                (
-                    "estimate.part43",
-                    (
-                        "max(estimate.part42, estimate.part31 *"
-                        " (estimate.part28 if estimate.part31 >= float(stride2.dlogits_total) else 1.0)"
+                        "max(estimate.part38, estimate.part27 *"
+                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits_total) else 1.0)"
                         " if stride1.dlogits_total == 1 else 1.0) * 4.0"
                     ),
                 ),
-                ("estimate.part44", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
                 (
-                    "estimate.part45",
+                    "estimate.part40",
                     (
-                        "(0.0 + float(cdiv(K, tile.r)) * estimate.part38 + float(cdiv(E, tile.e)) *"
-                        " (estimate.part40 + estimate.part41 * (1.0 + fitted.nest_store_run / estimate.part43)) +"
-                        " float(estimate.part44) * estimate.part40 + float(cdiv(K, tile.r)) *"
-                        " (estimate.part38 + estimate.part33 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part39 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part29 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part28 if stride2.saved_expert == 1 else 1.0), estimate.part27 *"
-                        " (estimate.part28 if estimate.part27 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) if given.saved_expert else 0.0) * 1.0 / 1.0 +"
-                        " estimate.part29 * (1.0 + fitted.nest_store_run / (estimate.part42 * 4.0))) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part28 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part28 if stride1.saved_lse_2 == 1"
+                        "(0.0 + float(cdiv(K, tile.r)) * (0.0 + estimate.part34 + estimate.part35) +"
+                        " float(cdiv(E, tile.e)) * (0.0 + estimate.part28 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part36, estimate.part27 *"
+                        " (estimate.part25 if estimate.part27 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part37 *"
+                        " (1.0 + fitted.nest_store_run / estimate.part39)) + float(cdiv(K, tile.r)) *"
+                        " (0.0 + estimate.part26 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.saved_expert == 1 else 1.0), estimate.part24 *"
+                        " (estimate.part25 if estimate.part24 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 +"
+                        " estimate.part35 + estimate.part29 *"
+                        " (1.0 + fitted.nest_load_run / (estimate.part36 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part26 * (1.0 + fitted.nest_store_run / (estimate.part38 * 4.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part25 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part25 if stride1.saved_lse_2 == 1"
                         " else 1.0) * 4.0)) if given.saved_lse_2 else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part28 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part28 if stride1.saved_lse == 1 else 1.0) * 4.0))"
+                        " (1.0 * estimate.part25 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part25 if stride1.saved_lse == 1 else 1.0) * 4.0))"
                         " if given.saved_lse else 0.0) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
-                        " ((estimate.part25 - min(min(estimate.part25, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) *"
-                        " float(max(cdiv(K, tile.r), cdiv(E, tile.e), estimate.part44, 1)))) / fitted.nest_sm_bytes"
+                        " ((estimate.part21 - min(min(estimate.part21, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(cdiv(K, tile.r), cdiv(E, tile.e), 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part46", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part41", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part47",
+                    "estimate.part42",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part46) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part15)) + (0.0 if min(estimate.part15, estimate.part46) == estimate.part9"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part41) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part43",
                     (
-                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part17) * estimate.part10,"
-                        " estimate.part8)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part16)) + (0.0 if min(estimate.part16, estimate.part41) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
                     ),
                 ),
-                ("estimate.part49", "gcd(16, stride1.dlogits_total, M) < 16"),
-                ("estimate.part50", "gcd(16, stride2.dlogits_total, E) < 16"),
+                ("estimate.part44", "gcd(16, stride1.dlogits_total, M) < 16"),
+                ("estimate.part45", "gcd(16, stride2.dlogits_total, E) < 16"),
                 (
-                    "estimate.part51",
+                    "estimate.part46",
                     (
-                        "max(min(min(estimate.part7 if estimate.part49 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "max(min(min(estimate.part7 if estimate.part44 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part7 if estimate.part50 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " min(min(estimate.part7 if estimate.part45 else gcd(16, stride2.dlogits_total, E), 16, 4)"
                         " if stride1.dlogits_total == 1 else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part52", "cdiv(tile.e * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part47", "cdiv(tile.e * tile.m, config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part53",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part30 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part54",
+                    "estimate.part48",
                     (
-                        "min(min(1 if estimate.part49 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "min(min(1 if estimate.part44 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part55", "min(tile.e, cdiv(gpu.warp_size * estimate.part9, tile.r))"),
-                ("estimate.part56", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
+                ("estimate.part49", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10)"),
                 (
-                    "estimate.part57",
+                    "estimate.part50",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
                         " (fitted.nest_issue * float(cdiv(tile.r, estimate.part13) * estimate.part10 * 5) +"
-                        " estimate.part47 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part17) * estimate.part10 *"
-                        " (3 + (10 if 0 < K and not normalise else 0))) +"
-                        " (estimate.part48 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.e, estimate.part17) * estimate.part10, estimate.part51)) +"
-                        " (0.0 if min(estimate.part51, estimate.part52) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part18)) / 1.0) + 0.0 +"
-                        " estimate.part53) + float(estimate.part44) *"
-                        " (fitted.nest_issue * (float(cdiv(tile.e, estimate.part17) * 3 +"
-                        " cdiv(tile.e, estimate.part17) * estimate.part10 * 12) + estimate.part20 *"
-                        " (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + estimate.part48 + 0.0 + estimate.part53) +"
+                        " (0.0 + estimate.part42 + estimate.part43) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23 > 1 else 0.0))) +"
+                        " float(cdiv(E, tile.e)) * (fitted.nest_issue *"
+                        " float(estimate.part18 * (3 + (10 if 0 < K and not normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part18, estimate.part8)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, estimate.part47) == estimate.part9"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18))) / 1.0) + 0.0"
+                        " + (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part23 > 1 else 0.0))) +"
                         " float(cdiv(K, tile.r)) * (fitted.nest_issue *"
                         " float(cdiv(tile.r, estimate.part13) * estimate.part10 *"
-                        " (14 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
-                        " (estimate.part47 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10, estimate.part21)) +"
-                        " (0.0 if min(estimate.part21, estimate.part46) == 0"
+                        " (7 + (2 if 0 < K else 0) + (10 if 0 < K and normalise else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part19)) + (0.0 if min(estimate.part19, estimate.part41) == estimate.part9"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part24)) + (0.0 if min(estimate.part24, estimate.part46) == estimate.part9"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
-                        " if given.saved_expert else 0.0) +"
+                        " estimate.part42 + estimate.part43 +"
                         " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
-                        " estimate.part54)) + (0.0 if min(estimate.part54, estimate.part46) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) +"
-                        " (0.0 + estimate.part14 * (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if estimate.part17 > estimate.part55 else 0.0)) *"
-                        " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part10 * 8) +"
+                        " estimate.part20)) + (0.0 if min(estimate.part20, estimate.part41) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part13) * estimate.part10,"
+                        " estimate.part48)) + (0.0 if min(estimate.part48, estimate.part41) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * float(estimate.part10 * 8) +"
                         " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part4)) +"
                         " (0.0 if min(estimate.part4, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part56)) / 1.0 if given.saved_lse_2 else 0.0) +"
+                        " else estimate.part49)) / 1.0 if given.saved_lse_2 else 0.0) +"
                         " ((fitted.nest_access * float(cdiv(estimate.part10, estimate.part11)) +"
                         " (0.0 if min(estimate.part11, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part56)) / 1.0 if given.saved_lse else 0.0)) +"
+                        " else estimate.part49)) / 1.0 if given.saved_lse else 0.0)) +"
                         " (0.0 + float(estimate.part10) *"
                         " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part9)))) +"
                         " (fitted.nest_across_warps if estimate.part13 >"
@@ -1807,127 +4087,124 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part51",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part57 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part59", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part60", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part30 - 1)))"),
+                ("estimate.part52", "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23 - 1))"),
+                ("estimate.part53", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part54",
+                    (
+                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part52) + float(cdiv(E, tile.e)) *"
+                        " (1.0 / estimate.part52) + float(cdiv(K, tile.r)) * (2.0 / estimate.part52) + estimate.part53"
+                    ),
+                ),
+                ("estimate.part55", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part56", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part57", "float(M * E * 4)"),
+                ("estimate.part58", "16 // min(4, bytes_of(T))"),
+                (
+                    "estimate.part59",
+                    (
+                        "estimate.part58 if gcd(16, E, stride2.dlogits_total) < estimate.part58 and tile.e >= 512"
+                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
+                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
+                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part58 == stride2.dlogits_total %"
+                        " estimate.part58 else 1"
+                    ),
+                ),
+                ("estimate.part60", "tiles(M, tile.m) * tiles(E + (estimate.part59 - 1), tile.e)"),
                 (
                     "estimate.part61",
                     (
-                        "0.0 + float(cdiv(K, tile.r)) * (1.0 / estimate.part59) + float(cdiv(E, tile.e)) *"
-                        " estimate.part60 + float(estimate.part44) * estimate.part60 + float(cdiv(K, tile.r)) *"
-                        " (2.0 / estimate.part59) + 1.0 * (1.0 / estimate.part59)"
-                    ),
-                ),
-                ("estimate.part62", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part63", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part64", "float(M * E * 4)"),
-                ("estimate.part65", "16 // min(4, bytes_of(T))"),
-                (
-                    "estimate.part66",
-                    (
-                        "estimate.part65 if gcd(16, E, stride2.dlogits_total) < estimate.part65 and tile.e >= 512"
-                        " and E > 0 and stride1.dlogits_total == 1 and aligned.dlogits_total > 0"
-                        " and stride2.dlogits_total >= 0 and stride1.dlogits == 1 and aligned.dlogits > 0"
-                        " and stride2.dlogits >= 0 and stride2.dlogits % estimate.part65 == stride2.dlogits_total %"
-                        " estimate.part65 else 1"
-                    ),
-                ),
-                ("estimate.part67", "tiles(M, tile.m) * tiles(E + (estimate.part66 - 1), tile.e)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(1 if estimate.part66 > 1 else 0 if stride1.dlogits_total == 1"
+                        "max(1 if estimate.part59 > 1 else 0 if stride1.dlogits_total == 1"
                         " and stride1.dlogits == 1 and E > 0 and E % 2 == 1"
                         " else gcd(16, E, stride2.dlogits_total, stride2.dlogits)"
                         " if gcd(16, E, stride2.dlogits_total, stride2.dlogits) < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part62",
                     (
-                        "max(min(min(estimate.part68 if estimate.part49 else gcd(16, stride1.dlogits_total, M), 16, 4)"
+                        "max(min(min(estimate.part61 if estimate.part44 else gcd(16, stride1.dlogits_total, M), 16, 4)"
                         " if stride2.dlogits_total == 1 else 1, tile.m),"
-                        " min(min(estimate.part68 if estimate.part50 else gcd(16, stride2.dlogits_total, E), 16, 4)"
-                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part66, 4))"
+                        " min(min(estimate.part61 if estimate.part45 else gcd(16, stride2.dlogits_total, E), 16, 4)"
+                        " if stride1.dlogits_total == 1 else 1, tile.e), min(estimate.part59, 4))"
                     ),
                 ),
-                ("estimate.part70", "max(min(estimate.part69, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part63", "max(min(estimate.part62, tile.m * tile.e // (config.warps * gpu.warp_size)), 1)"),
+                (
+                    "estimate.part64",
+                    (
+                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part63))) *"
+                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part63, tile.e)))"
+                    ),
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part64) + 0.0 + fitted.nest_registers * float(estimate.part64)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37 * (1.0 + fitted.nest_load_run / estimate.part39) * 1.0 /"
+                        " 1.0 + estimate.part28 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part25 if stride2.dlogits == 1 else 1.0), estimate.part27 *"
+                        " (estimate.part25 if estimate.part27 >= float(stride2.dlogits) else 1.0)"
+                        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part65 - min(min(estimate.part65, 255.0), estimate.part22)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part67", "float(cdiv(estimate.part60, gpu.sms)) * estimate.part66 / rate.clock"),
+                ("estimate.part68", "fitted.nest_peeled * float(estimate.part64) if estimate.part59 > 1 else 0.0"),
+                (
+                    "estimate.part69",
+                    (
+                        "max(min(min(estimate.part61 if gcd(16, stride1.dlogits, M) < 16"
+                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
+                        " else 1, tile.m), min(min(estimate.part61 if gcd(16, stride2.dlogits, E) < 16"
+                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
+                        " else 1, tile.e), min(estimate.part59, 16 // bytes_of(T)))"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part64) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part64, estimate.part62)) +"
+                        " estimate.part68) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part64, estimate.part69))"
+                        " + estimate.part68 + (0.0 if min(estimate.part69, estimate.part47) == estimate.part63"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part64))) / 1.0) + 0.0"
+                        " + 0.0))"
+                    ),
+                ),
                 (
                     "estimate.part71",
                     (
-                        "cdiv(tile.e, min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part70))) *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part70, tile.e)))"
+                        "float(cdiv(estimate.part60, gpu.sms) * config.warps * gpu.warp_size) * estimate.part70 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part72",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part71) + 0.0 + fitted.nest_registers * float(estimate.part71)) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part73",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part41 * (1.0 + fitted.nest_load_run / estimate.part43) * 1.0 /"
-                        " 1.0 + estimate.part32 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part28 if stride2.dlogits == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part28 if estimate.part31 >= float(stride2.dlogits) else 1.0)"
-                        " if stride1.dlogits == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part72 - min(min(estimate.part72, 255.0), estimate.part26)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part74", "float(cdiv(estimate.part67, gpu.sms)) * estimate.part73 / rate.clock"),
-                ("estimate.part75", "fitted.nest_peeled * float(estimate.part71) if estimate.part66 > 1 else 0.0"),
-                (
-                    "estimate.part76",
-                    (
-                        "max(min(min(estimate.part68 if gcd(16, stride1.dlogits, M) < 16"
-                        " else gcd(16, stride1.dlogits, M), 16, 16 // bytes_of(T)) if stride2.dlogits == 1"
-                        " else 1, tile.m), min(min(estimate.part68 if gcd(16, stride2.dlogits, E) < 16"
-                        " else gcd(16, stride2.dlogits, E), 16, 16 // bytes_of(T)) if stride1.dlogits == 1"
-                        " else 1, tile.e), min(estimate.part66, 16 // bytes_of(T)))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part71) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part71, estimate.part69)) +"
-                        " estimate.part75) / 1.0 + (fitted.nest_access * float(cdiv(estimate.part71, estimate.part76))"
-                        " + estimate.part75 + (0.0 if min(estimate.part76, estimate.part52) == estimate.part70"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71))) / 1.0) + 0.0"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part78",
-                    (
-                        "float(cdiv(estimate.part67, gpu.sms) * config.warps * gpu.warp_size) * estimate.part77 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "max(float(cdiv(estimate.part67, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part72, 255.0), estimate.part26),"
+                        "max(float(cdiv(estimate.part60, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part65, 255.0), estimate.part22),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part41), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part80", "0.0 + 1.0 * (1.0 / estimate.part59)"),
-                ("estimate.part81", "float(estimate.part67) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part73", "float(estimate.part60) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
@@ -1944,11 +4221,10 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_pass", "47.2"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
@@ -1957,6 +4233,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_peeled", "6.42"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
                 ("invariance.has_atomics", "True"),
             ),
             legal=(
@@ -1977,11 +4254,11 @@ DESCRIPTION = runtime.Description(
             ),
             launches=(
                 runtime.Launch(
-                    "softmax_routing_backward_looped",
+                    "softmax_routing_backward_looped_flat",
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dgates", "gates", "saved_expert", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
+                    tensors=("dgates", "saved_expert", "gates", "saved_lse", "saved_lse_2", "logits", "dlogits_total"),
                     scalars=(),
                     values=(
                         "E",
@@ -1990,10 +4267,9 @@ DESCRIPTION = runtime.Description(
                         "tile.m",
                         "config.overlap",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                            " if given.saved_expert else 0, stride2.dlogits_total)"
-                            " if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert"
-                            " if given.saved_expert else 0, stride2.dlogits_total) < 16 else 1"
+                            "gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates, stride2.saved_expert,"
+                            " stride2.dlogits_total) if gcd(16, E, K, stride2.logits, stride2.dgates, stride2.gates,"
+                            " stride2.saved_expert, stride2.dlogits_total) < 16 else 1"
                         ),
                         "cdiv(tile.r, 16)",
                         "K",
@@ -2005,9 +4281,7 @@ DESCRIPTION = runtime.Description(
                         "given.saved_lse_2",
                         "normalise",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "given.saved_expert",
                         "given.saved_lse",
-                        "0 < K and normalise",
                     ),
                     options=(
                         ("debug", "True"),
@@ -2015,7 +4289,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "softmax_routing_backward_streamed_2",
+                    "softmax_routing_backward_looped",
                     programs=(
                         "tiles(M, tile.m) * tiles(E + ((16 // min(4, bytes_of(T))"
                         " if gcd(16, E, stride2.dlogits_total) < 16 // min(4, bytes_of(T)) and tile.e >= 512"

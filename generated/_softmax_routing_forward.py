@@ -20,9 +20,8 @@ def softmax_routing_forward(
     saved_lse: torch.Tensor | None = None,
     saved_lse_2: torch.Tensor | None = None,
 ) -> (
-    tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor,
-    torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
-    torch.Tensor]
+    tuple[torch.Tensor, torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor] |
+    tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
 ):
     """`softmax_routing`, with the values that its backward reads.
 
@@ -34,7 +33,7 @@ def softmax_routing_forward(
     Returns, or writes into the buffers passed as:
         ids: i32[M, K]
         gates: f32[M, K]
-        saved_expert: i32[M, K], only if 0 < K and normalise
+        saved_expert: i32[M, K]
         saved_lse: f32[M], only if 0 < K and normalise
         saved_lse_2: f32[M], only if 0 < K and not normalise
 
@@ -54,7 +53,7 @@ def softmax_routing_forward_row(
     FULL_R: tl.constexpr, USED_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
     FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr,
     RANKS: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr, HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
+    normalise: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ids, gates, saved_expert, saved_lse, saved_lse_2."""
     pid_m = tl.program_id(0).to(INT)
@@ -113,12 +112,10 @@ def softmax_routing_forward_row(
     # gates[m, r] = exp(logits[m, expert] - (t if normalise else t2))
     gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
     tl.store(gates_ptrs, tl.exp(logits_2 - (t if normalise else t2)), m_mask & r_mask, eviction_policy=EVICT_STORES)
-    if HAS_SAVED_EXPERT:
-        # saved_expert[m, r] = expert
-        saved_expert_ptrs = (
-            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-        )
-        tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
+
+    # saved_expert[m, r] = expert
+    saved_expert_ptrs = saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+    tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
     if HAS_SAVED_LSE:
         # saved_lse[m] = t
         saved_lse = tl.cast(t if normalise else 0.0, tl.float32)
@@ -138,7 +135,7 @@ def softmax_routing_forward_streamed(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, MAXIMA: tl.constexpr, BLOCK_R: tl.constexpr,
     K: tl.constexpr, EVEN_R: tl.constexpr, BEST: tl.constexpr, ALIGN: tl.constexpr, BLOCK_E: tl.constexpr,
     STAGES: tl.constexpr, EVEN_E: tl.constexpr, MAXIMA_2: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
-    normalise: tl.constexpr, HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
+    normalise: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
 ):
     """Each program reads its rows once, keeping their best keys in registers. Writes ids, gates, saved_expert,
     saved_lse, saved_lse_2."""
@@ -230,12 +227,12 @@ def softmax_routing_forward_streamed(
         # gates[m, r] = exp(logits[m, expert] - (t if normalise else t2))
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
         tl.store(gates_ptrs, tl.exp(logits - (t if normalise else t2)), m_mask & r_mask, eviction_policy=EVICT_STORES)
-        if HAS_SAVED_EXPERT:
-            # saved_expert[m, r] = expert
-            saved_expert_ptrs = (
-                saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-            )
-            tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
+
+        # saved_expert[m, r] = expert
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+        )
+        tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
     if HAS_SAVED_LSE:
         # saved_lse[m] = t
         saved_lse = tl.cast(t if normalise else 0.0, tl.float32)
@@ -255,7 +252,7 @@ def softmax_routing_forward_looped(
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, K: tl.constexpr,
     EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
     MAXIMA: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr, normalise: tl.constexpr,
-    HAS_SAVED_EXPERT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr, HAS_SAVED_LSE_2: tl.constexpr,
 ):
     """Each program loops along its rows. Writes ids, gates, saved_expert, saved_lse, saved_lse_2."""
     pid_m = tl.program_id(0).to(INT)
@@ -371,12 +368,12 @@ def softmax_routing_forward_looped(
         # gates[m, r] = exp(logits[m, expert] - (t if normalise else t2))
         gates_ptrs = gates_ptr + kl.multiple_of(m * gates_stride_0, ALIGN) + r * gates_stride_1
         tl.store(gates_ptrs, tl.exp(logits - (t if normalise else t2)), m_mask & r_mask, eviction_policy=EVICT_STORES)
-        if HAS_SAVED_EXPERT:
-            # saved_expert[m, r] = expert
-            saved_expert_ptrs = (
-                saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
-            )
-            tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
+
+        # saved_expert[m, r] = expert
+        saved_expert_ptrs = (
+            saved_expert_ptr + kl.multiple_of(m * saved_expert_stride_0, ALIGN) + r * saved_expert_stride_1
+        )
+        tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
     if HAS_SAVED_LSE:
         # saved_lse[m] = t
         saved_lse = tl.cast(t if normalise else 0.0, tl.float32)
@@ -387,4 +384,4 @@ def softmax_routing_forward_looped(
         tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, saved_lse_2, m_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_routing_forward, DESCRIPTION, digest="b3bb59e9afc2")
+KERNEL = runtime.Kernel(softmax_routing_forward, DESCRIPTION, digest="b1993e8fe266")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="softmax_routing_forward",
-    digest="b3bb59e9afc2",
+    digest="b1993e8fe266",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -15,7 +15,7 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("logits", "T", ("M", "E")),
             runtime.Tensor("ids", "i32", ("M", "K"), role="output"),
             runtime.Tensor("gates", "f32", ("M", "K"), role="output"),
-            runtime.Tensor("saved_expert", "i32", ("M", "K"), role="output", exists="0 < K and normalise"),
+            runtime.Tensor("saved_expert", "i32", ("M", "K"), role="output"),
             runtime.Tensor("saved_lse", "f32", ("M",), role="output", exists="0 < K and normalise"),
             runtime.Tensor("saved_lse_2", "f32", ("M",), role="output", exists="0 < K and not normalise"),
         ),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="row",
-            digest="87c9f06e6391",
+            digest="677f0d9c00e1",
             applies="next_power_of_2(max(min(K, E), 1)) <= 4096",
             preferred="max(next_power_of_2(K), next_power_of_2(E)) <= 16384",
             knobs=(
@@ -101,17 +101,17 @@ DESCRIPTION = runtime.Description(
             estimate=(
                 "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(M * E + M * K, M * E) * bytes_of(T)) +"
-                " (0.0 + estimate.part0 + estimate.part0 + (estimate.part0 if 0 < K and normalise else 0.0) +"
+                " (0.0 + estimate.part0 + estimate.part0 + estimate.part0 +"
                 " (float(M * 4) if 0 < K and normalise else 0.0) + (float(M * 4) if estimate.part1 else 0.0))) /"
-                " rate.memory, estimate.part2 * estimate.part23 / rate.clock, estimate.part44,"
-                " (estimate.part45 * (estimate.part46 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part14)) * estimate.part39 + log2(float(estimate.part19)) *"
-                " 1.0 + log2(float(estimate.part19)) * 1.0 + log2(float(estimate.part14)) * 1.0 +"
-                " log2(float(estimate.part14)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part43 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part23) +"
-                " max(estimate.part45 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part47) + fitted.nest_not_overlapped *"
-                " (estimate.part2 * estimate.part23 / rate.clock + estimate.part44 + estimate.part47))"
+                " rate.memory, estimate.part2 * estimate.part22 / rate.clock, estimate.part42,"
+                " (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part13)) * estimate.part37 + log2(float(estimate.part18)) *"
+                " 1.0 + log2(float(estimate.part18)) * 1.0 + log2(float(estimate.part13)) * 1.0 +"
+                " log2(float(estimate.part13)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part41 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part22) +"
+                " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part45) + fitted.nest_not_overlapped *"
+                " (estimate.part2 * estimate.part22 / rate.clock + estimate.part42 + estimate.part45))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E))"),
@@ -123,77 +123,76 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part5", "max(1.0, estimate.part3 if stride2.logits == 1 else 1.0)"),
                 ("estimate.part6", "1.0 * float(max(K, 1)) * estimate.part3"),
                 ("estimate.part7", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part8", "stride2.saved_expert if 0 < K and normalise else 0"),
-                ("estimate.part9", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, estimate.part8)"),
-                ("estimate.part10", "max(estimate.part9 if estimate.part9 < 16 else 1, 1)"),
+                ("estimate.part8", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"),
+                ("estimate.part9", "max(estimate.part8 if estimate.part8 < 16 else 1, 1)"),
                 (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
-                        "max(min(min(estimate.part10 if estimate.part7"
+                        "max(min(min(estimate.part9 if estimate.part7"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part10 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part9 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
-                        "max(min(estimate.part11, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
+                        "max(min(estimate.part10, max(tile.m * next_power_of_2(K), tile.m * next_power_of_2(E)) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part14", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part13))"),
-                ("estimate.part15", "cdiv(cdiv(max(E, 1), estimate.part12) * estimate.part12, estimate.part14)"),
+                ("estimate.part13", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
+                ("estimate.part14", "cdiv(cdiv(max(E, 1), estimate.part11) * estimate.part11, estimate.part13)"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
-                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part13,"
+                        "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part12,"
                         " next_power_of_2(K))))"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
                         "min(min(1 if estimate.part7 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part17",
                     (
                         "cdiv(next_power_of_2(K), 8 if next_power_of_2(K) >= 1024 and divides(64, K) else 4)"
                         " if next_power_of_2(K) >= 128 else next_power_of_2(K)"
                     ),
                 ),
-                ("estimate.part19", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part13))"),
+                ("estimate.part18", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
                 (
-                    "estimate.part20",
-                    "cdiv(cdiv(max(K, 1), estimate.part18) * estimate.part18, estimate.part19) * estimate.part16",
+                    "estimate.part19",
+                    "cdiv(cdiv(max(K, 1), estimate.part17) * estimate.part17, estimate.part18) * estimate.part15",
                 ),
                 (
-                    "estimate.part21",
+                    "estimate.part20",
                     (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part11 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part15 * estimate.part16) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part20) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part15 * estimate.part16, estimate.part20, estimate.part16))) + 1.0"
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part10 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14 * estimate.part15) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part16 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part14 * estimate.part15, estimate.part19, estimate.part15))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part22",
-                    "min(min(estimate.part21, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                    "estimate.part21",
+                    "min(min(estimate.part20, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part5, float(max(E, 1)) *"
@@ -206,140 +205,138 @@ DESCRIPTION = runtime.Description(
                         " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part6 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3 if stride2.gates == 1 else 1.0),"
                         " float(max(K, 1)) * (estimate.part3 if float(max(K, 1)) >= float(stride2.gates) else 1.0)"
-                        " if stride1.gates == 1 else 1.0) * 4.0)) +"
-                        " (estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part3 if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
+                        " if stride1.gates == 1 else 1.0) * 4.0)) + estimate.part6 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part3"
+                        " if stride2.saved_expert == 1 else 1.0), float(max(K, 1)) *"
                         " (estimate.part3 if float(max(K, 1)) >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) if 0 < K and normalise else 0.0) +"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) +"
                         " (1.0 * estimate.part3 * 4.0 * (1.0 + fitted.nest_store_run /"
                         " (max(1.0, estimate.part3 if stride1.saved_lse == 1 else 1.0) * 4.0)) if 0 < K"
                         " and normalise else 0.0) + (1.0 * estimate.part3 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part3 if stride1.saved_lse_2 == 1"
                         " else 1.0) * 4.0)) if estimate.part1 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part21 - estimate.part22) * float(config.warps * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part20 - estimate.part21) * float(config.warps * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part24", "max(K, 1) if K <= 16 else 0"),
-                ("estimate.part25", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part23", "max(K, 1) if K <= 16 else 0"),
+                ("estimate.part24", "next_power_of_2(max(min(K, E), 1))"),
                 (
-                    "estimate.part26",
+                    "estimate.part25",
                     (
-                        "(log2(float(estimate.part25)) * (log2(float(estimate.part25)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part25)) + 1.0 if next_power_of_2(E) > estimate.part25 else 0.0)) *"
-                        " max(float(estimate.part25) / float(next_power_of_2(E)), 1.0)"
+                        "(log2(float(estimate.part24)) * (log2(float(estimate.part24)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part24)) + 1.0 if next_power_of_2(E) > estimate.part24 else 0.0)) *"
+                        " max(float(estimate.part24) / float(next_power_of_2(E)), 1.0)"
                     ),
                 ),
-                ("estimate.part27", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
-                ("estimate.part28", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
+                ("estimate.part26", "cdiv(next_power_of_2(K) * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part27", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
+                (
+                    "estimate.part28",
+                    (
+                        "max(min(min(estimate.part9 if gcd(16, stride1.ids, M) < 16"
+                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+                    ),
+                ),
                 (
                     "estimate.part29",
                     (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, next_power_of_2(K)))"
+                        "max(min(min(estimate.part9 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(min(min(estimate.part10 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, next_power_of_2(K)))"
-                    ),
-                ),
-                ("estimate.part31", "gcd(16, stride1.saved_expert if 0 < K and normalise else 0, M)"),
-                (
-                    "estimate.part32",
-                    (
-                        "max(min(min(estimate.part10 if estimate.part31 < 16 else estimate.part31, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part10 if gcd(16, estimate.part8, K) < 16"
-                        " else gcd(16, estimate.part8, K), 16, 4) if stride1.saved_expert == 1"
+                        "max(min(min(estimate.part9 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part9 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1"
                         " else 1, next_power_of_2(K)))"
                     ),
                 ),
-                ("estimate.part33", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part34", "min(estimate.part33 if stride1.saved_lse == 1 else 1, tile.m)"),
-                ("estimate.part35", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16)"),
-                ("estimate.part36", "min(estimate.part33 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part13))"),
+                ("estimate.part31", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part32", "min(estimate.part31 if stride1.saved_lse == 1 else 1, tile.m)"),
+                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part15)"),
+                ("estimate.part34", "min(estimate.part31 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                ("estimate.part35", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part12))"),
                 (
-                    "estimate.part38",
+                    "estimate.part36",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part14 > estimate.part37 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part35)) +"
+                        " (fitted.nest_across_warps if estimate.part13 > estimate.part35 else 0.0)"
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part37",
                     (
-                        "float(estimate.part24 * 2) if estimate.part24 > 0"
-                        " else fitted.select_exchange_crossings * estimate.part26 /"
+                        "float(estimate.part23 * 2) if estimate.part23 > 0"
+                        " else fitted.select_exchange_crossings * estimate.part25 /"
                         " log2(float(max(next_power_of_2(E), 2)))"
                     ),
                 ),
-                ("estimate.part40", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part13))"),
+                ("estimate.part38", "min(gpu.warp_size, cdiv(next_power_of_2(K), estimate.part12))"),
+                (
+                    "estimate.part39",
+                    (
+                        "float(estimate.part15) * (fitted.nest_shuffle * log2(float(estimate.part38)) +"
+                        " (fitted.nest_across_warps if estimate.part18 > estimate.part38 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part40", "float(estimate.part15) * estimate.part36 * 1.0"),
                 (
                     "estimate.part41",
                     (
-                        "float(estimate.part16) * (fitted.nest_shuffle * log2(float(estimate.part40)) +"
-                        " (fitted.nest_across_warps if estimate.part19 > estimate.part40 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part42", "float(estimate.part16) * estimate.part38 * 1.0"),
-                (
-                    "estimate.part43",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part16 *"
+                        " (fitted.nest_issue * (float(estimate.part15 *"
                         " (2 + (22 if normalise else 0) + (21 if not normalise else 0) +"
-                        " (1 if 0 < K and normalise else 0) + (1 if estimate.part1 else 0)) + estimate.part20 *"
-                        " (16 + (13 if normalise else 0))) + float(estimate.part15 * estimate.part16) *"
-                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part24) if estimate.part24 > 0"
-                        " else fitted.select_exchange * estimate.part26) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
+                        " (1 if 0 < K and normalise else 0) + (1 if estimate.part1 else 0)) + estimate.part19 *"
+                        " (16 + (13 if normalise else 0))) + float(estimate.part14 * estimate.part15) *"
+                        " (0.0 + (0.0 + (fitted.select_extract * float(estimate.part23) if estimate.part23 > 0"
+                        " else fitted.select_exchange * estimate.part25) * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 1.0 +"
                         " 1.0 + 1.0 + 0.0 + 2.0 + 1.0) + (10.0 if not normalise else 0.0)) +"
-                        " float(estimate.part15 * 3)) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part15 * estimate.part16, estimate.part11)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part17)) +"
-                        " (0.0 if min(estimate.part17, estimate.part27) == 0 else estimate.part28)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, estimate.part27) == estimate.part13 else estimate.part28)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part20, estimate.part30)) +"
-                        " (0.0 if min(estimate.part30, estimate.part27) == estimate.part13 else estimate.part28)) /"
-                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part27) == estimate.part13 else estimate.part28)) /"
-                        " 1.0 if 0 < K and normalise else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part34)) +"
+                        " float(estimate.part14 * 3)) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part14 * estimate.part15, estimate.part10)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part16)) +"
+                        " (0.0 if min(estimate.part16, estimate.part26) == 0 else estimate.part27)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part28)) +"
+                        " (0.0 if min(estimate.part28, estimate.part26) == estimate.part12 else estimate.part27)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part29)) +"
+                        " (0.0 if min(estimate.part29, estimate.part26) == estimate.part12 else estimate.part27)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, estimate.part26) == estimate.part12 else estimate.part27)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part33)) / 1.0 if 0 < K and normalise else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part15, estimate.part34)) +"
                         " (0.0 if min(estimate.part34, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0 if 0 < K and normalise else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part16, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part35)) / 1.0 if estimate.part1 else 0.0)) +"
-                        " (0.0 + float(estimate.part20) * estimate.part38 * estimate.part39 + estimate.part41 +"
-                        " estimate.part41 + estimate.part42 + estimate.part42) + 0.0))"
+                        " else estimate.part33)) / 1.0 if estimate.part1 else 0.0)) +"
+                        " (0.0 + float(estimate.part19) * estimate.part36 * estimate.part37 + estimate.part39 +"
+                        " estimate.part39 + estimate.part40 + estimate.part40) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part44",
+                    "estimate.part42",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part43 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part41 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part45",
+                    "estimate.part43",
                     (
-                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part22, rate.threads) /"
+                        "max(estimate.part2 / max(min(min(min(rate.registers / estimate.part21, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part4 + estimate.part6 * float(bytes_of(T))), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -417,10 +414,9 @@ DESCRIPTION = runtime.Description(
                         ),
                         "next_power_of_2(E)",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert"
-                            " if 0 < K and normalise else 0)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert"
-                            " if 0 < K and normalise else 0) < 16 else 1"
+                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16"
+                            " else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
@@ -451,7 +447,6 @@ DESCRIPTION = runtime.Description(
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
                         "0 < K and normalise",
-                        "0 < K and normalise",
                         "0 < K and not normalise",
                     ),
                 ),
@@ -459,7 +454,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="streamed",
-            digest="6add6d895e18",
+            digest="934ee3354ed0",
             applies="K <= 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -541,287 +536,285 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0 + 2.0 * estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part22 / estimate.part23, 1.0), 1.0), 0.0)) +"
-                " (0.0 + estimate.part24 + estimate.part24 + (estimate.part24 if 0 < K and normalise else 0.0) +"
-                " (float(M * 4) if 0 < K and normalise else 0.0) + (float(M * 4) if estimate.part25 else 0.0))) /"
-                " rate.memory, estimate.part23 * estimate.part31 / rate.clock, estimate.part53,"
-                " (max(estimate.part23 / estimate.part22, 1.0) *"
-                " (estimate.part57 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part58 + 0.0 + 0.0 + estimate.part58 + 1.0 *"
-                " (0.0 + log2(float(estimate.part12)) * 1.0 + log2(float(estimate.part12)) * 1.0 +"
-                " log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part52 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31) +"
-                " max(max(estimate.part23 / estimate.part22, 1.0) * estimate.part57 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59) + fitted.nest_not_overlapped *"
-                " (estimate.part23 * estimate.part31 / rate.clock + estimate.part53 + estimate.part59))"
+                " max(estimate.part0 * min(estimate.part21 / estimate.part22, 1.0), 1.0), 0.0)) +"
+                " (0.0 + estimate.part23 + estimate.part23 + estimate.part23 +"
+                " (float(M * 4) if 0 < K and normalise else 0.0) + (float(M * 4) if estimate.part24 else 0.0))) /"
+                " rate.memory, estimate.part22 * estimate.part30 / rate.clock, estimate.part51,"
+                " (max(estimate.part22 / estimate.part21, 1.0) *"
+                " (estimate.part55 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part56 + 0.0 + 0.0 + estimate.part56 + 1.0 *"
+                " (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0 +"
+                " log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part50 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part30) +"
+                " max(max(estimate.part22 / estimate.part21, 1.0) * estimate.part55 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part57) + fitted.nest_not_overlapped *"
+                " (estimate.part22 * estimate.part30 / rate.clock + estimate.part51 + estimate.part57))"
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.r, tile.m * tile.e)"),
                 ("estimate.part0", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
                 ("estimate.part1", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part2", "stride2.saved_expert if 0 < K and normalise else 0"),
-                ("estimate.part3", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, estimate.part2)"),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
+                ("estimate.part2", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"),
+                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
                 (
-                    "estimate.part5",
+                    "estimate.part4",
                     (
-                        "max(min(min(estimate.part4 if estimate.part1"
+                        "max(min(min(estimate.part3 if estimate.part1"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part3 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
                 (
-                    "estimate.part6",
+                    "estimate.part5",
                     (
-                        "max(min(estimate.part5, max(tile.m * tile.r, tile.m * tile.e) //"
+                        "max(min(estimate.part4, max(tile.m * tile.r, tile.m * tile.e) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part7",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r)))",
+                    "estimate.part6",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.r)))",
                 ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part6))"),
-                ("estimate.part9", "float(cdiv(tile.e, estimate.part8) * estimate.part7)"),
+                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part5))"),
+                ("estimate.part8", "float(cdiv(tile.e, estimate.part7) * estimate.part6)"),
                 (
-                    "estimate.part10",
+                    "estimate.part9",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part9"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part8"
                     ),
                 ),
                 (
-                    "estimate.part11",
+                    "estimate.part10",
                     (
                         "min(min(1 if estimate.part1 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part12", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part6))"),
-                ("estimate.part13", "float(cdiv(tile.r, estimate.part12) * estimate.part7)"),
+                ("estimate.part11", "min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part5))"),
+                ("estimate.part12", "float(cdiv(tile.r, estimate.part11) * estimate.part6)"),
+                (
+                    "estimate.part13",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part6)) +"
+                        " max(max(estimate.part9 + estimate.part8 + fitted.nest_registers * estimate.part8, 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part10 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part12 + 0.0 + fitted.nest_registers * estimate.part12), estimate.part9 + 0.0 +"
+                        " fitted.nest_registers * estimate.part8)"
+                    ),
+                ),
                 (
                     "estimate.part14",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part7)) +"
-                        " max(max(estimate.part10 + estimate.part9 + fitted.nest_registers * estimate.part9, 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part11 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part13 + 0.0 + fitted.nest_registers * estimate.part13), estimate.part10 + 0.0 +"
-                        " fitted.nest_registers * estimate.part9)"
-                    ),
+                    "min(min(estimate.part13, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
+                ("estimate.part15", "config.stages if estimate.part5 > 1 else 1"),
+                ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part17", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part18", "1.0 * estimate.part16 * estimate.part17 * float(bytes_of(T))"),
+                ("estimate.part19", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part20", "1.0 * estimate.part19 * estimate.part17 * float(bytes_of(T))"),
                 (
-                    "estimate.part15",
-                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part16", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part17", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
-                ("estimate.part20", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part21", "1.0 * estimate.part20 * estimate.part18 * float(bytes_of(T))"),
-                (
-                    "estimate.part22",
+                    "estimate.part21",
                     (
-                        "max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part14, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part16 - 1) * (0.0 + estimate.part19), 0.0 *"
-                        " (0.0 + estimate.part21)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(float(estimate.part15 - 1) * (0.0 + estimate.part18), 0.0 *"
+                        " (0.0 + estimate.part20)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part23", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part24", "float(M * K * 4)"),
-                ("estimate.part25", "0 < K and not normalise"),
-                ("estimate.part26", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
-                ("estimate.part27", "max(1.0, estimate.part18 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part22", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part23", "float(M * K * 4)"),
+                ("estimate.part24", "0 < K and not normalise"),
+                ("estimate.part25", "cdiv(K, tile.r) * cdiv(E, tile.e)"),
+                ("estimate.part26", "max(1.0, estimate.part17 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
                     (
-                        "0.0 + estimate.part19 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part27, estimate.part17 *"
-                        " (estimate.part18 if estimate.part17 >= float(stride2.logits) else 1.0)"
+                        "0.0 + estimate.part18 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part26, estimate.part16 *"
+                        " (estimate.part17 if estimate.part16 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
-                        "0.0 + estimate.part21 * (1.0 + fitted.nest_load_run / (estimate.part27 * float(bytes_of(T))))"
+                        "0.0 + estimate.part20 * (1.0 + fitted.nest_load_run / (estimate.part26 * float(bytes_of(T))))"
                         " * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part30", "1.0 * estimate.part20 * estimate.part18 * 4.0"),
+                ("estimate.part29", "1.0 * estimate.part19 * estimate.part17 * 4.0"),
                 (
-                    "estimate.part31",
+                    "estimate.part30",
                     (
-                        "(0.0 + float(estimate.part26) * estimate.part28 + float(cdiv(K, tile.r)) * estimate.part29 +"
-                        " float(cdiv(E, tile.e)) * estimate.part28 + float(estimate.part26) * estimate.part28 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part29 + estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.ids == 1 else 1.0),"
-                        " estimate.part20 * (estimate.part18 if estimate.part20 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part30 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.gates == 1"
-                        " else 1.0), estimate.part20 * (estimate.part18"
-                        " if estimate.part20 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + (estimate.part30 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part20 *"
-                        " (estimate.part18 if estimate.part20 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) if 0 < K and normalise else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part18 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if stride1.saved_lse == 1 else 1.0)"
+                        "(0.0 + float(estimate.part25) * estimate.part27 + float(cdiv(K, tile.r)) * estimate.part28 +"
+                        " float(cdiv(E, tile.e)) * estimate.part27 + float(estimate.part25) * estimate.part27 +"
+                        " float(cdiv(K, tile.r)) * (estimate.part28 + estimate.part29 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17 if stride2.ids == 1 else 1.0),"
+                        " estimate.part19 * (estimate.part17 if estimate.part19 >= float(stride2.ids) else 1.0)"
+                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part29 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17 if stride2.gates == 1"
+                        " else 1.0), estimate.part19 * (estimate.part17"
+                        " if estimate.part19 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
+                        " + estimate.part29 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part17 if stride2.saved_expert == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part17 if estimate.part19 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part17 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part17 if stride1.saved_lse == 1 else 1.0)"
                         " * 4.0)) if 0 < K and normalise else 0.0) +"
-                        " (1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part18 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
-                        " if estimate.part25 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part26, cdiv(K, tile.r), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+                        " (1.0 * estimate.part17 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part17 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+                        " if estimate.part24 else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part13 - estimate.part14) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part25, cdiv(K, tile.r), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part32", "next_power_of_2(max(min(K, E), 1))"),
+                ("estimate.part31", "next_power_of_2(max(min(K, E), 1))"),
+                (
+                    "estimate.part32",
+                    (
+                        "(log2(float(estimate.part31)) * (log2(float(estimate.part31)) + 1.0) / 2.0 +"
+                        " (log2(float(estimate.part31)) + 1.0 if tile.e > estimate.part31 else 0.0)) *"
+                        " max(float(estimate.part31) / float(tile.e), 1.0)"
+                    ),
+                ),
                 (
                     "estimate.part33",
                     (
-                        "(log2(float(estimate.part32)) * (log2(float(estimate.part32)) + 1.0) / 2.0 +"
-                        " (log2(float(estimate.part32)) + 1.0 if tile.e > estimate.part32 else 0.0)) *"
-                        " max(float(estimate.part32) / float(tile.e), 1.0)"
+                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part6,"
+                        " estimate.part4)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part34",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part8) * estimate.part7,"
-                        " estimate.part5)) / 1.0"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part15 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part35",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part36",
                     (
-                        "float(estimate.part26) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part8) * 3) + estimate.part9 *"
-                        " (0.0 + (12.0 + fitted.select_exchange * estimate.part33 * 2.0))) + estimate.part34 + 0.0 +"
-                        " estimate.part35)"
+                        "float(estimate.part25) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part7) * 3) + estimate.part8 *"
+                        " (0.0 + (12.0 + fitted.select_exchange * estimate.part32 * 2.0))) + estimate.part33 + 0.0 +"
+                        " estimate.part34)"
                     ),
                 ),
-                ("estimate.part37", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part36", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part37",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part6,"
+                        " estimate.part10)) + (0.0 if min(estimate.part10, estimate.part36) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part38",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part7,"
-                        " estimate.part11)) + (0.0 if min(estimate.part11, estimate.part37) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
+                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part5)))) +"
+                        " (fitted.nest_across_warps if estimate.part7 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part5)) else 0.0)"
                     ),
                 ),
+                ("estimate.part39", "fitted.select_exchange_crossings * estimate.part32 / log2(float(max(tile.e, 2)))"),
+                ("estimate.part40", "0.0 + estimate.part12 * estimate.part38 * estimate.part39"),
                 (
-                    "estimate.part39",
+                    "estimate.part41",
                     (
-                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part8 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)"
+                        "max(min(min(estimate.part3 if gcd(16, stride1.ids, M) < 16"
+                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
+                        " min(min(estimate.part3 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+                        " if stride1.ids == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part40", "fitted.select_exchange_crossings * estimate.part33 / log2(float(max(tile.e, 2)))"),
-                ("estimate.part41", "0.0 + estimate.part13 * estimate.part39 * estimate.part40"),
                 (
                     "estimate.part42",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
+                        "max(min(min(estimate.part3 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part3 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
+                        "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part3 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part44", "gcd(16, stride1.saved_expert if 0 < K and normalise else 0, M)"),
+                ("estimate.part44", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part45", "min(estimate.part44 if stride1.saved_lse == 1 else 1, tile.m)"),
+                ("estimate.part46", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part6)"),
+                ("estimate.part47", "min(estimate.part44 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
                 (
-                    "estimate.part45",
+                    "estimate.part48",
                     (
-                        "max(min(min(estimate.part4 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, estimate.part2, K) < 16"
-                        " else gcd(16, estimate.part2, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                        "float(estimate.part6) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part5)))) +"
+                        " (fitted.nest_across_warps if estimate.part11 >"
+                        " min(gpu.warp_size, cdiv(tile.r, estimate.part5)) else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part46", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part47", "min(estimate.part46 if stride1.saved_lse == 1 else 1, tile.m)"),
-                ("estimate.part48", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part7)"),
-                ("estimate.part49", "min(estimate.part46 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                ("estimate.part49", "float(estimate.part6) * estimate.part38 * 1.0"),
                 (
                     "estimate.part50",
                     (
-                        "float(estimate.part7) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.r, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part12 >"
-                        " min(gpu.warp_size, cdiv(tile.r, estimate.part6)) else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part51", "float(estimate.part7) * estimate.part39 * 1.0"),
-                (
-                    "estimate.part52",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part36 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part12) * estimate.part7 *"
-                        " (7 + (10 if normalise else 0))) + estimate.part38 + estimate.part41 +"
+                        "fitted.nest_prologue + (0.0 + estimate.part35 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part11) * estimate.part6 *"
+                        " (7 + (10 if normalise else 0))) + estimate.part37 + estimate.part40 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part8) * estimate.part7 * 11) +"
-                        " estimate.part34 + 0.0 + estimate.part35) + estimate.part36 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part12) * estimate.part7 * 16) +"
-                        " (estimate.part38 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part7, estimate.part42)) +"
-                        " (0.0 if min(estimate.part42, estimate.part37) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part7,"
-                        " estimate.part43)) + (0.0 if min(estimate.part43, estimate.part37) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part12) * estimate.part7,"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part37) == estimate.part6"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 if 0 < K"
-                        " and normalise else 0.0)) + estimate.part41 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part7 *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part7) * estimate.part6 * 11) +"
+                        " estimate.part33 + 0.0 + estimate.part34) + estimate.part35 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part11) * estimate.part6 * 16) +"
+                        " (estimate.part37 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part6, estimate.part41)) +"
+                        " (0.0 if min(estimate.part41, estimate.part36) == estimate.part5"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part6,"
+                        " estimate.part42)) + (0.0 if min(estimate.part42, estimate.part36) == estimate.part5"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part6,"
+                        " estimate.part43)) + (0.0 if min(estimate.part43, estimate.part36) == estimate.part5"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part12)) / 1.0) +"
+                        " estimate.part40 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part6 *"
                         " (2 + (1 if 0 < K and normalise else 0) + (22 if normalise else 0) +"
-                        " (1 if estimate.part25 else 0) + (21 if not normalise else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part47)) +"
+                        " (1 if estimate.part24 else 0) + (21 if not normalise else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part6, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part46)) / 1.0 if 0 < K and normalise else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part6, estimate.part47)) +"
                         " (0.0 if min(estimate.part47, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part48)) / 1.0 if 0 < K and normalise else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part48)) / 1.0 if estimate.part25 else 0.0)) +"
-                        " (0.0 + estimate.part50 + estimate.part50 + estimate.part51 + estimate.part51) + 0.0))"
+                        " else estimate.part46)) / 1.0 if estimate.part24 else 0.0)) +"
+                        " (0.0 + estimate.part48 + estimate.part48 + estimate.part49 + estimate.part49) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part51",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part52 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part50 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part54", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))"),
-                ("estimate.part55", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part56", "float(cdiv(K, tile.r)) * (2.0 / estimate.part55)"),
+                ("estimate.part52", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part15 - 1)))"),
+                ("estimate.part53", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part54", "float(cdiv(K, tile.r)) * (2.0 / estimate.part53)"),
                 (
-                    "estimate.part57",
+                    "estimate.part55",
                     (
-                        "0.0 + float(estimate.part26) * estimate.part54 + estimate.part56 + float(cdiv(E, tile.e)) *"
-                        " estimate.part54 + float(estimate.part26) * estimate.part54 + estimate.part56 + 1.0 *"
-                        " (0.0 / estimate.part55)"
+                        "0.0 + float(estimate.part25) * estimate.part52 + estimate.part54 + float(cdiv(E, tile.e)) *"
+                        " estimate.part52 + float(estimate.part25) * estimate.part52 + estimate.part54 + 1.0 *"
+                        " (0.0 / estimate.part53)"
                     ),
                 ),
-                ("estimate.part58", "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part8)) * estimate.part40)"),
-                ("estimate.part59", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56", "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) * estimate.part39)"),
+                ("estimate.part57", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -890,10 +883,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.r, K)",
                         "next_power_of_2(max(min(K, E), 1))",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert"
-                            " if 0 < K and normalise else 0)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert"
-                            " if 0 < K and normalise else 0) < 16 else 1"
+                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16"
+                            " else 1"
                         ),
                         "tile.e",
                         "config.stages",
@@ -906,7 +898,6 @@ DESCRIPTION = runtime.Description(
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
                         "0 < K and normalise",
-                        "0 < K and normalise",
                         "0 < K and not normalise",
                     ),
                 ),
@@ -914,7 +905,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="433e5a64432f",
+            digest="883cc7ba95c8",
             applies="K > 1024",
             preferred=(
                 "not (E <= 4096 and next_power_of_2(max(min(K, E), 1)) <= 4096"
@@ -995,283 +986,281 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0 + 2.0 * estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
                 " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0) /"
-                " max(estimate.part0 * min(estimate.part23 / estimate.part24, 1.0), 1.0), 0.0)) +"
-                " (0.0 + estimate.part25 + estimate.part25 + (estimate.part25 if 0 < K and normalise else 0.0) +"
-                " (float(M * 4) if 0 < K and normalise else 0.0) + (float(M * 4) if estimate.part26 else 0.0))) /"
-                " rate.memory, estimate.part24 * estimate.part32 / rate.clock, estimate.part52,"
-                " (max(estimate.part24 / estimate.part23, 1.0) *"
-                " (estimate.part56 * fitted.nest_memory_latency +"
-                " (0.0 + estimate.part57 + 0.0 + 0.0 + estimate.part57 + 1.0 *"
-                " (0.0 + log2(float(estimate.part11)) * 1.0 + log2(float(estimate.part11)) * 1.0 +"
-                " log2(float(estimate.part8)) * 1.0 + log2(float(estimate.part8)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part51 *"
-                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part32) +"
-                " max(max(estimate.part24 / estimate.part23, 1.0) * estimate.part56 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part58) + fitted.nest_not_overlapped *"
-                " (estimate.part24 * estimate.part32 / rate.clock + estimate.part52 + estimate.part58))"
+                " max(estimate.part0 * min(estimate.part22 / estimate.part23, 1.0), 1.0), 0.0)) +"
+                " (0.0 + estimate.part24 + estimate.part24 + estimate.part24 +"
+                " (float(M * 4) if 0 < K and normalise else 0.0) + (float(M * 4) if estimate.part25 else 0.0))) /"
+                " rate.memory, estimate.part23 * estimate.part31 / rate.clock, estimate.part50,"
+                " (max(estimate.part23 / estimate.part22, 1.0) *"
+                " (estimate.part54 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part55 + 0.0 + 0.0 + estimate.part55 + 1.0 *"
+                " (0.0 + log2(float(estimate.part10)) * 1.0 + log2(float(estimate.part10)) * 1.0 +"
+                " log2(float(estimate.part7)) * 1.0 + log2(float(estimate.part7)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part49 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part31) +"
+                " max(max(estimate.part23 / estimate.part22, 1.0) * estimate.part54 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part56) + fitted.nest_not_overlapped *"
+                " (estimate.part23 * estimate.part31 / rate.clock + estimate.part50 + estimate.part56))"
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.r * tile.e"),
                 ("estimate.part0", "float(min(M * E + M * K, M * E) * bytes_of(T))"),
                 ("estimate.part1", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part2", "stride2.saved_expert if 0 < K and normalise else 0"),
-                ("estimate.part3", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, estimate.part2)"),
-                ("estimate.part4", "max(estimate.part3 if estimate.part3 < 16 else 1, 1)"),
+                ("estimate.part2", "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"),
+                ("estimate.part3", "max(estimate.part2 if estimate.part2 < 16 else 1, 1)"),
                 (
-                    "estimate.part5",
+                    "estimate.part4",
                     (
-                        "max(min(min(estimate.part4 if estimate.part1"
+                        "max(min(min(estimate.part3 if estimate.part1"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part4 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part3 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
                 (
+                    "estimate.part5",
+                    "max(min(estimate.part4, tile.m * tile.r * tile.e // (config.warps * gpu.warp_size)), 1)",
+                ),
+                (
                     "estimate.part6",
-                    "max(min(estimate.part5, tile.m * tile.r * tile.e // (config.warps * gpu.warp_size)), 1)",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.r * tile.e)))",
                 ),
+                ("estimate.part7", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part5))"),
+                ("estimate.part8", "float(cdiv(tile.e, estimate.part7) * estimate.part6)"),
                 (
-                    "estimate.part7",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.r * tile.e)))",
-                ),
-                ("estimate.part8", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part6))"),
-                ("estimate.part9", "float(cdiv(tile.e, estimate.part8) * estimate.part7)"),
-                (
-                    "estimate.part10",
+                    "estimate.part9",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part5 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part9"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part4 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part8"
                     ),
                 ),
-                ("estimate.part11", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part6, tile.e))"),
+                ("estimate.part10", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part5, tile.e))"),
                 (
-                    "estimate.part12",
-                    "float(cdiv(tile.e, estimate.part8) * cdiv(tile.r, estimate.part11) * estimate.part7)",
+                    "estimate.part11",
+                    "float(cdiv(tile.e, estimate.part7) * cdiv(tile.r, estimate.part10) * estimate.part6)",
                 ),
                 (
-                    "estimate.part13",
+                    "estimate.part12",
                     (
                         "min(min(1 if estimate.part1 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part14", "float(cdiv(tile.r, estimate.part11) * estimate.part7)"),
+                ("estimate.part13", "float(cdiv(tile.r, estimate.part10) * estimate.part6)"),
+                (
+                    "estimate.part14",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part6)) +"
+                        " max(max(estimate.part9 + estimate.part11 + fitted.nest_registers * estimate.part8, 0.0 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part12 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part13 + 0.0 + fitted.nest_registers * estimate.part13), estimate.part9 + 0.0 +"
+                        " fitted.nest_registers * estimate.part8)"
+                    ),
+                ),
                 (
                     "estimate.part15",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part7)) +"
-                        " max(max(estimate.part10 + estimate.part12 + fitted.nest_registers * estimate.part9, 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part13 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part14 + 0.0 + fitted.nest_registers * estimate.part14), estimate.part10 + 0.0 +"
-                        " fitted.nest_registers * estimate.part9)"
-                    ),
+                    "min(min(estimate.part14, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
                 ),
+                ("estimate.part16", "config.stages if estimate.part5 > 1 else 1"),
+                ("estimate.part17", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part18", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part19", "1.0 * estimate.part17 * estimate.part18 * float(bytes_of(T))"),
+                ("estimate.part20", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part21", "1.0 * estimate.part20 * estimate.part18 * float(bytes_of(T))"),
                 (
-                    "estimate.part16",
-                    "min(min(estimate.part15, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
-                ),
-                ("estimate.part17", "config.stages if estimate.part6 > 1 else 1"),
-                ("estimate.part18", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part19", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part20", "1.0 * estimate.part18 * estimate.part19 * float(bytes_of(T))"),
-                ("estimate.part21", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part22", "1.0 * estimate.part21 * estimate.part19 * float(bytes_of(T))"),
-                (
-                    "estimate.part23",
+                    "estimate.part22",
                     (
-                        "max(min(min(min(rate.registers / estimate.part16, rate.threads) /"
+                        "max(min(min(min(rate.registers / estimate.part15, rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part17 - 1) * (0.0 + estimate.part20), 0.0 *"
-                        " (0.0 + estimate.part22)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(float(estimate.part16 - 1) * (0.0 + estimate.part19), 0.0 *"
+                        " (0.0 + estimate.part21)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part24", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
-                ("estimate.part25", "float(M * K * 4)"),
-                ("estimate.part26", "0 < K and not normalise"),
-                ("estimate.part27", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
-                ("estimate.part28", "max(1.0, estimate.part19 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part23", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part24", "float(M * K * 4)"),
+                ("estimate.part25", "0 < K and not normalise"),
+                ("estimate.part26", "cdiv(K, tile.r) * cdiv(E, tile.e) * 12"),
+                ("estimate.part27", "max(1.0, estimate.part18 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
-                        "0.0 + estimate.part20 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part28, estimate.part18 *"
-                        " (estimate.part19 if estimate.part18 >= float(stride2.logits) else 1.0)"
+                        "0.0 + estimate.part19 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part27, estimate.part17 *"
+                        " (estimate.part18 if estimate.part17 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
-                        "0.0 + estimate.part22 * (1.0 + fitted.nest_load_run / (estimate.part28 * float(bytes_of(T))))"
+                        "0.0 + estimate.part21 * (1.0 + fitted.nest_load_run / (estimate.part27 * float(bytes_of(T))))"
                         " * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part31", "1.0 * estimate.part21 * estimate.part19 * 4.0"),
+                ("estimate.part30", "1.0 * estimate.part20 * estimate.part18 * 4.0"),
+                (
+                    "estimate.part31",
+                    (
+                        "(0.0 + float(estimate.part26) * estimate.part28 + float(cdiv(K, tile.r)) * estimate.part29 +"
+                        " float(cdiv(E, tile.e)) * estimate.part28 + float(estimate.part26) * estimate.part28 +"
+                        " float(cdiv(K, tile.r)) * (estimate.part29 + estimate.part30 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.ids == 1 else 1.0),"
+                        " estimate.part20 * (estimate.part18 if estimate.part20 >= float(stride2.ids) else 1.0)"
+                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part30 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part18 if stride2.gates == 1"
+                        " else 1.0), estimate.part20 * (estimate.part18"
+                        " if estimate.part20 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
+                        " + estimate.part30 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part18 if stride2.saved_expert == 1 else 1.0), estimate.part20 *"
+                        " (estimate.part18 if estimate.part20 >= float(stride2.saved_expert) else 1.0)"
+                        " if stride1.saved_expert == 1 else 1.0) * 4.0))) + 1.0 *"
+                        " (0.0 + (1.0 * estimate.part18 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part18 if stride1.saved_lse == 1 else 1.0)"
+                        " * 4.0)) if 0 < K and normalise else 0.0) +"
+                        " (1.0 * estimate.part18 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part18 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
+                        " if estimate.part25 else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part14 - estimate.part15) * float(config.warps * gpu.warp_size) *"
+                        " float(max(estimate.part26, cdiv(K, tile.r), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part32",
                     (
-                        "(0.0 + float(estimate.part27) * estimate.part29 + float(cdiv(K, tile.r)) * estimate.part30 +"
-                        " float(cdiv(E, tile.e)) * estimate.part29 + float(estimate.part27) * estimate.part29 +"
-                        " float(cdiv(K, tile.r)) * (estimate.part30 + estimate.part31 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.ids == 1 else 1.0),"
-                        " estimate.part21 * (estimate.part19 if estimate.part21 >= float(stride2.ids) else 1.0)"
-                        " if stride1.ids == 1 else 1.0) * 4.0)) + estimate.part31 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part19 if stride2.gates == 1"
-                        " else 1.0), estimate.part21 * (estimate.part19"
-                        " if estimate.part21 >= float(stride2.gates) else 1.0) if stride1.gates == 1 else 1.0) * 4.0))"
-                        " + (estimate.part31 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part19 if stride2.saved_expert == 1 else 1.0), estimate.part21 *"
-                        " (estimate.part19 if estimate.part21 >= float(stride2.saved_expert) else 1.0)"
-                        " if stride1.saved_expert == 1 else 1.0) * 4.0)) if 0 < K and normalise else 0.0)) + 1.0 *"
-                        " (0.0 + (1.0 * estimate.part19 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part19 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) if 0 < K and normalise else 0.0) +"
-                        " (1.0 * estimate.part19 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part19 if stride1.saved_lse_2 == 1 else 1.0) * 4.0))"
-                        " if estimate.part26 else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part15 - estimate.part16) * float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part27, cdiv(K, tile.r), cdiv(E, tile.e), 1)))) / fitted.nest_sm_bytes"
+                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part7) * estimate.part6,"
+                        " estimate.part4)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part33",
-                    (
-                        "0.0 + fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part8) * estimate.part7,"
-                        " estimate.part5)) / 1.0"
-                    ),
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part16 > 1 else 0.0)",
                 ),
                 (
                     "estimate.part34",
-                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part17 > 1 else 0.0)",
-                ),
-                (
-                    "estimate.part35",
                     (
-                        "float(estimate.part27) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part8) * 3 + cdiv(tile.e, estimate.part8) * estimate.part7 *"
-                        " 12) + estimate.part12 * (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + estimate.part33 +"
-                        " 0.0 + estimate.part34)"
+                        "float(estimate.part26) * (fitted.nest_issue *"
+                        " (float(cdiv(tile.e, estimate.part7) * 3 + cdiv(tile.e, estimate.part7) * estimate.part6 *"
+                        " 12) + estimate.part11 * (0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0))) + estimate.part32 +"
+                        " 0.0 + estimate.part33)"
                     ),
                 ),
-                ("estimate.part36", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                ("estimate.part35", "cdiv(tile.r * tile.m, config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part36",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part6,"
+                        " estimate.part12)) + (0.0 if min(estimate.part12, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part37",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part7,"
-                        " estimate.part13)) + (0.0 if min(estimate.part13, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0"
+                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part5)))) +"
+                        " (fitted.nest_across_warps if estimate.part7 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part5)) else 0.0)"
                     ),
                 ),
+                ("estimate.part38", "0.0 + estimate.part13 * estimate.part37 * (fitted.select_pass_crossings * 12.0)"),
                 (
-                    "estimate.part38",
+                    "estimate.part39",
                     (
-                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part6)))) +"
-                        " (fitted.nest_across_warps if estimate.part8 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part6)) else 0.0)"
+                        "max(min(min(estimate.part3 if gcd(16, stride1.ids, M) < 16"
+                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
+                        " min(min(estimate.part3 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
+                        " if stride1.ids == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part39", "0.0 + estimate.part14 * estimate.part38 * (fitted.select_pass_crossings * 12.0)"),
                 (
                     "estimate.part40",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.ids, M) < 16"
-                        " else gcd(16, stride1.ids, M), 16, 4) if stride2.ids == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.ids, K) < 16 else gcd(16, stride2.ids, K), 16, 4)"
-                        " if stride1.ids == 1 else 1, tile.r))"
+                        "max(min(min(estimate.part3 if gcd(16, stride1.gates, M) < 16"
+                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
+                        " min(min(estimate.part3 if gcd(16, stride2.gates, K) < 16"
+                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
                     "estimate.part41",
                     (
-                        "max(min(min(estimate.part4 if gcd(16, stride1.gates, M) < 16"
-                        " else gcd(16, stride1.gates, M), 16, 4) if stride2.gates == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, stride2.gates, K) < 16"
-                        " else gcd(16, stride2.gates, K), 16, 4) if stride1.gates == 1 else 1, tile.r))"
+                        "max(min(min(estimate.part3 if gcd(16, stride1.saved_expert, M) < 16"
+                        " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
+                        " min(min(estimate.part3 if gcd(16, stride2.saved_expert, K) < 16"
+                        " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
-                ("estimate.part42", "gcd(16, stride1.saved_expert if 0 < K and normalise else 0, M)"),
+                ("estimate.part42", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part43", "min(estimate.part42 if stride1.saved_lse == 1 else 1, tile.m)"),
+                ("estimate.part44", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part6)"),
+                ("estimate.part45", "min(estimate.part42 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
+                ("estimate.part46", "min(tile.r, cdiv(gpu.warp_size * estimate.part5, tile.e))"),
                 (
-                    "estimate.part43",
+                    "estimate.part47",
                     (
-                        "max(min(min(estimate.part4 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part4 if gcd(16, estimate.part2, K) < 16"
-                        " else gcd(16, estimate.part2, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
+                        "float(estimate.part6) * (fitted.nest_shuffle * log2(float(estimate.part46)) +"
+                        " (fitted.nest_across_warps if estimate.part10 > estimate.part46 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part44", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part45", "min(estimate.part44 if stride1.saved_lse == 1 else 1, tile.m)"),
-                ("estimate.part46", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part7)"),
-                ("estimate.part47", "min(estimate.part44 if stride1.saved_lse_2 == 1 else 1, tile.m)"),
-                ("estimate.part48", "min(tile.r, cdiv(gpu.warp_size * estimate.part6, tile.e))"),
+                ("estimate.part48", "float(estimate.part6) * estimate.part37 * 1.0"),
                 (
                     "estimate.part49",
                     (
-                        "float(estimate.part7) * (fitted.nest_shuffle * log2(float(estimate.part48)) +"
-                        " (fitted.nest_across_warps if estimate.part11 > estimate.part48 else 0.0)) * 1.0"
-                    ),
-                ),
-                ("estimate.part50", "float(estimate.part7) * estimate.part38 * 1.0"),
-                (
-                    "estimate.part51",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part35 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part11) * estimate.part7 *"
-                        " (7 + (10 if normalise else 0))) + estimate.part37 + estimate.part39 +"
+                        "fitted.nest_prologue + (0.0 + estimate.part34 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part6 *"
+                        " (7 + (10 if normalise else 0))) + estimate.part36 + estimate.part38 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part8) * estimate.part7 * 11) +"
-                        " estimate.part33 + 0.0 + estimate.part34) + estimate.part35 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part11) * estimate.part7 * 16) +"
-                        " (estimate.part37 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part7, estimate.part40)) +"
-                        " (0.0 if min(estimate.part40, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part7,"
-                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part11) * estimate.part7,"
-                        " estimate.part43)) + (0.0 if min(estimate.part43, estimate.part36) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part14)) / 1.0 if 0 < K"
-                        " and normalise else 0.0)) + estimate.part39 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part7 *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part7) * estimate.part6 * 11) +"
+                        " estimate.part32 + 0.0 + estimate.part33) + estimate.part34 + float(cdiv(K, tile.r)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part10) * estimate.part6 * 16) +"
+                        " (estimate.part36 + (fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part6, estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part6,"
+                        " estimate.part40)) + (0.0 if min(estimate.part40, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part10) * estimate.part6,"
+                        " estimate.part41)) + (0.0 if min(estimate.part41, estimate.part35) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13)) / 1.0) +"
+                        " estimate.part38 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part6 *"
                         " (2 + (1 if 0 < K and normalise else 0) + (22 if normalise else 0) +"
-                        " (1 if estimate.part26 else 0) + (21 if not normalise else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part45)) +"
+                        " (1 if estimate.part25 else 0) + (21 if not normalise else 0))) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part6, estimate.part43)) +"
+                        " (0.0 if min(estimate.part43, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part44)) / 1.0 if 0 < K and normalise else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part6, estimate.part45)) +"
                         " (0.0 if min(estimate.part45, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part46)) / 1.0 if 0 < K and normalise else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part7, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(tile.m, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part46)) / 1.0 if estimate.part26 else 0.0)) +"
-                        " (0.0 + estimate.part49 + estimate.part49 + estimate.part50 + estimate.part50) + 0.0))"
+                        " else estimate.part44)) / 1.0 if estimate.part25 else 0.0)) +"
+                        " (0.0 + estimate.part47 + estimate.part47 + estimate.part48 + estimate.part48) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part50",
                     (
-                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part51 /"
+                        "float(cdiv(tiles(M, tile.m), gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part53", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part17 - 1)))"),
-                ("estimate.part54", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part55", "float(cdiv(K, tile.r)) * (2.0 / estimate.part54)"),
+                ("estimate.part51", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part16 - 1)))"),
+                ("estimate.part52", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part53", "float(cdiv(K, tile.r)) * (2.0 / estimate.part52)"),
                 (
-                    "estimate.part56",
+                    "estimate.part54",
                     (
-                        "0.0 + float(estimate.part27) * estimate.part53 + estimate.part55 + float(cdiv(E, tile.e)) *"
-                        " estimate.part53 + float(estimate.part27) * estimate.part53 + estimate.part55 + 1.0 *"
-                        " (0.0 / estimate.part54)"
+                        "0.0 + float(estimate.part26) * estimate.part51 + estimate.part53 + float(cdiv(E, tile.e)) *"
+                        " estimate.part51 + float(estimate.part26) * estimate.part51 + estimate.part53 + 1.0 *"
+                        " (0.0 / estimate.part52)"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part55",
                     (
-                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part8)) *"
+                        "float(cdiv(K, tile.r)) * (0.0 + log2(float(estimate.part7)) *"
                         " (fitted.select_pass_crossings * 12.0))"
                     ),
                 ),
-                ("estimate.part58", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1336,10 +1325,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.r, K)",
                         "tile.e",
                         (
-                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert"
-                            " if 0 < K and normalise else 0)"
-                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert"
-                            " if 0 < K and normalise else 0) < 16 else 1"
+                            "gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert)"
+                            " if gcd(16, E, K, stride2.logits, stride2.ids, stride2.gates, stride2.saved_expert) < 16"
+                            " else 1"
                         ),
                         "config.stages",
                         "divides(tile.e, E)",
@@ -1350,7 +1338,6 @@ DESCRIPTION = runtime.Description(
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                         "normalise",
-                        "0 < K and normalise",
                         "0 < K and normalise",
                         "0 < K and not normalise",
                     ),

@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
         upstream=(("gates", "dgates"),),
         results=(("logits", "dlogits"),),
         steps=(
-            runtime.BackwardStep("softmax_routing_backward", (), (), scatters=True),
+            runtime.BackwardStep("softmax_routing_backward", (), ()),
         ),
     ),
     variants=(

@@ -2354,9 +2354,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
     readout_7_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, H_SECTORS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
+    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -2365,21 +2365,25 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
     b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
     b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
     if OVERLAP == "prefetch":
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     t_first = kl.loop_start(cu, b_mask, INT)
     t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
-    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
     for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = (t < cu_next) & (t >= cu)
@@ -2391,12 +2395,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
         dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
         dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
         # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -2404,13 +2402,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
 
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
+        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -2485,8 +2487,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
     readout_7_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
+    EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -2496,19 +2499,24 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
+    total_acc = tl.zeros((1, 1, BLOCK_B), INT)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
     for b_start in range(0, kl.multiple_of(B, ALIGN), BLOCK_B):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
         b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
 
         # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         t_first = kl.loop_start(cu, b_mask, INT)
         t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
         for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
@@ -2522,12 +2530,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
             dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-
-            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
-
-            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
             # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -2536,7 +2538,11 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
             # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
             # cu[b]..cu[b + 1]: 1) > 0 else 0.0
             total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
     total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
@@ -3347,9 +3353,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row_3(
     readout_2_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, H_SECTORS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
+    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -3358,21 +3364,25 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row_3(
     b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
     b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
     if OVERLAP == "prefetch":
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     t_first = kl.loop_start(cu, b_mask, INT)
     t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
-    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
     for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = (t < cu_next) & (t >= cu)
@@ -3384,12 +3394,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row_3(
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
         dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
         dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
         # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -3397,13 +3401,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_row_3(
 
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
+        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -3478,8 +3486,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
     readout_2_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
+    EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -3489,19 +3498,24 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
+    total_acc = tl.zeros((1, 1, BLOCK_B), INT)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
     for b_start in range(0, kl.multiple_of(B, ALIGN), BLOCK_B):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
         b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
 
         # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         t_first = kl.loop_start(cu, b_mask, INT)
         t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
         for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
@@ -3515,12 +3529,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
             dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-
-            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
-
-            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
             # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -3529,7 +3537,11 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_tokens_2(
             # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
             # cu[b]..cu[b + 1]: 1) > 0 else 0.0
             total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
     total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
@@ -3546,9 +3558,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
     EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, BLOCK_B_2: tl.constexpr, EVEN_B_2: tl.constexpr,
-    FULL_B_2: tl.constexpr, USED_B_2: tl.constexpr, OVERLAP: tl.constexpr, H_SECTORS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DDT: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_DLOG_RATE: tl.constexpr,
+    FULL_B_2: tl.constexpr, USED_B_2: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
+    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DDT: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes ddt, dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -3559,21 +3571,25 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
     b_2 = tl.arange(0, BLOCK_B_2).to(INT)[None, None, :]
     b_mask_2 = ((b_2 < kl.multiple_of(B, ALIGN)) | EVEN_B_2 | (b_2 < FULL_B_2)) & (b_2 < USED_B_2)
     if OVERLAP == "prefetch":
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2, other=0).to(INT), N)
+    cu = kl.clamp_offset(tl.load(cu_ptr + b_2 * cu_stride_0, b_mask_2, other=0).to(INT), N)
+
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b_2 * cu_stride_0, b_mask_2, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b_2 + 1) * cu_stride_0, b_mask_2, other=0).to(INT), N)
     t_first = kl.loop_start(cu, b_mask_2, INT)
     t_end = kl.loop_end(t_first, cu_next, b_mask_2, INT)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B_2), INT)
-    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B_2), tl.float32)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B_2), tl.float32)
     readout_2_offset = h * readout_2_stride_1
     for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
@@ -3586,12 +3602,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
         dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B_2))
         dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask_2)
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask_2, total_acc + tl.cast(1, INT), total_acc)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
         # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -3599,9 +3609,13 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
 
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(t_mask & b_mask_2, total_acc_2 + t4 * dt, total_acc_2)
+        total_acc = tl.where(t_mask & b_mask_2, total_acc + t4 * dt, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask_2, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
     b_test = b < kl.multiple_of(B, ALIGN)
     cu_next_index = b + 1
@@ -3638,7 +3652,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row(
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -4284,9 +4298,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4(
     readout_9_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
-    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, H_SECTORS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, B_SECTORS: tl.constexpr,
+    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
+    HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -4295,21 +4309,25 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4(
     b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
     b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
     if OVERLAP == "prefetch":
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
     kl.pdl_wait(OVERLAP)
 
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
     t_first = kl.loop_start(cu, b_mask, INT)
     t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
-    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
     for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = (t < cu_next) & (t >= cu)
@@ -4321,12 +4339,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4(
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
         dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
         dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-
-        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
-
-        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
         # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -4334,13 +4346,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4(
 
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
+        total_acc = tl.where(t_mask & b_mask, total_acc + t4 * dt, total_acc)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
-    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+
+    # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+    # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+    cu_next_term = tl.where(b_mask, tl.cast(tl.maximum(cu_next - cu, 0), INT), 0)
+    total_2 = tl.sum(cu_next_term, 2, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        dlog_rate = tl.where(total_2 > 0, -(total * tl.exp(log_rate)), 0.0)
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
@@ -4415,8 +4431,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
     readout_9_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+    H_SECTORS: tl.constexpr, B_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
+    EVEN_B: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Programs share out the rows of all segments. Writes dlog_rate."""
     pid_h = tl.program_id(0).to(INT)
@@ -4426,19 +4443,24 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
         h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
         log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
         kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+        b_sector = tl.arange(0, B_SECTORS).to(INT)[None, None, :] * 16
+        cu_next_ptrs = cu_ptr + (b_sector + 1) * cu_stride_0
+        kl.prefetch(cu_next_ptrs, (b_sector < kl.multiple_of(B, ALIGN)) & (pid_h == 0))
+        cu_mask = b_sector < kl.multiple_of(B, ALIGN)
+        kl.prefetch(cu_ptr + b_sector * cu_stride_0, cu_mask & (pid_h == 0))
     kl.pdl_wait(OVERLAP)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
-    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
+    total_acc = tl.zeros((1, 1, BLOCK_B), INT)
     total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
     for b_start in range(0, kl.multiple_of(B, ALIGN), BLOCK_B):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
         b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
 
         # for b < B, t in cu[b]..cu[b + 1]:
-        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
         t_first = kl.loop_start(cu, b_mask, INT)
         t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
         for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
@@ -4452,12 +4474,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
             dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
             dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
-
-            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
-            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
-
-            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
             # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
@@ -4466,7 +4482,11 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
             # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
             # cu[b]..cu[b + 1]: 1) > 0 else 0.0
             total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
-    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(b_mask, total_acc + tl.cast(tl.maximum(cu_next - cu, 0), INT), total_acc)
+    total = tl.sum(total_acc, 2, keep_dims=True)
     total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
@@ -4475,4 +4495,4 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="ab1f6c3dccd5")
+KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="47df6bcc87ac")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="state_space_dual_backward_dx_ddt_dlog_rate",
-    digest="ab1f6c3dccd5",
+    digest="47df6bcc87ac",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -54,14 +54,14 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B * (N + N)",
+            "(N + N) * B",
             "abs(B + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
             name="checkpointed_chunks",
-            digest="1cbbac1191e2",
+            digest="eb9bad933f1d",
             applies=(
                 "max(next_power_of_2(E), 16) <= 256"
                 " and max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) <= 65536"
@@ -794,16 +794,18 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0_tokens_row_3 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part45_tokens_row_3 *"
                 " max(1.0 - estimate.part3_tokens_row_3 / max(estimate.part45_tokens_row_3, 1.0), 0.0) +"
-                " estimate.part45_tokens_row_3 + estimate.part46_tokens_row_3 +"
-                " (0.0 + (estimate.part46_tokens_row_3 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part70_tokens_row_3, estimate.part77_tokens_row_3,"
-                " (estimate.part78_tokens_row_3 * (estimate.part79_tokens_row_3 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part80_tokens_row_3 + estimate.part80_tokens_row_3)) *"
-                " fitted.nest_shuffle_latency + estimate.part76_tokens_row_3 * estimate.part43_tokens_row_3 +"
-                " estimate.part69_tokens_row_3) + max(estimate.part78_tokens_row_3 * estimate.part79_tokens_row_3 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81_tokens_row_3) +"
-                " fitted.nest_not_overlapped * (estimate.part70_tokens_row_3 + estimate.part77_tokens_row_3 +"
-                " estimate.part81_tokens_row_3) if want_dlog_rate else 0.0) if config.variant_3 == 'tokens_row'"
+                " estimate.part45_tokens_row_3 + estimate.part46_tokens_row_3 *"
+                " max(1.0 - estimate.part3_tokens_row_3 / max(estimate.part46_tokens_row_3, 1.0), 0.0) +"
+                " estimate.part47_tokens_row_3 + (0.0 + (estimate.part47_tokens_row_3 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part76_tokens_row_3, estimate.part85_tokens_row_3,"
+                " (estimate.part86_tokens_row_3 * (estimate.part87_tokens_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64_tokens_row_3 * estimate.part70_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part64_tokens_row_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part84_tokens_row_3 * estimate.part43_tokens_row_3 + estimate.part75_tokens_row_3) +"
+                " max(estimate.part86_tokens_row_3 * estimate.part87_tokens_row_3 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part88_tokens_row_3) + fitted.nest_not_overlapped *"
+                " (estimate.part76_tokens_row_3 + estimate.part85_tokens_row_3 + estimate.part88_tokens_row_3)"
+                " if want_dlog_rate else 0.0) if config.variant_3 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_3 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part3_tokens_3 + estimate.part3_tokens_3 +"
                 " estimate.part4_tokens_3 + (0.0 + (estimate.part5_tokens_3 if want_dk else 0.0) +"
@@ -819,15 +821,17 @@ DESCRIPTION = runtime.Description(
                 " or want_dq else 0.0) + (estimate.part0_tokens_3 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part48_tokens_3 *"
                 " max(1.0 - estimate.part2_tokens_3 / max(estimate.part48_tokens_3, 1.0), 0.0) +"
-                " estimate.part48_tokens_3 + estimate.part49_tokens_3 +"
-                " (0.0 + (estimate.part49_tokens_3 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part72_tokens_3, estimate.part79_tokens_3,"
-                " (estimate.part80_tokens_3 * (estimate.part81_tokens_3 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part82_tokens_3 + estimate.part82_tokens_3)) *"
-                " fitted.nest_shuffle_latency + estimate.part78_tokens_3 * estimate.part46_tokens_3 +"
-                " estimate.part71_tokens_3) + max(estimate.part80_tokens_3 * estimate.part81_tokens_3 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part83_tokens_3) + fitted.nest_not_overlapped *"
-                " (estimate.part72_tokens_3 + estimate.part79_tokens_3 + estimate.part83_tokens_3)"
+                " estimate.part48_tokens_3 + estimate.part49_tokens_3 *"
+                " max(1.0 - estimate.part2_tokens_3 / max(estimate.part49_tokens_3, 1.0), 0.0) +"
+                " estimate.part50_tokens_3 + (0.0 + (estimate.part50_tokens_3 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part77_tokens_3, estimate.part84_tokens_3,"
+                " (estimate.part85_tokens_3 * (estimate.part86_tokens_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67_tokens_3)) * 1.0 +"
+                " log2(float(estimate.part67_tokens_3 * estimate.part68_tokens_3)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part83_tokens_3 * estimate.part46_tokens_3 +"
+                " estimate.part76_tokens_3) + max(estimate.part85_tokens_3 * estimate.part86_tokens_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part87_tokens_3) + fitted.nest_not_overlapped *"
+                " (estimate.part77_tokens_3 + estimate.part84_tokens_3 + estimate.part87_tokens_3)"
                 " if want_dlog_rate else 0.0))"
             ),
             terms=(
@@ -1955,230 +1959,265 @@ DESCRIPTION = runtime.Description(
                     "float(estimate.part6_tokens_row_3) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("estimate.part45_tokens_row_3", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part46_tokens_row_3", "float(G * R * 4)"),
-                ("estimate.part47_tokens_row_3", "cdiv(tiles(G * R, tile.h_3), gpu.sms)"),
-                ("estimate.part48_tokens_row_3", "cdiv(cdiv(N, max(B, 1)), tile.t_3)"),
-                ("estimate.part49_tokens_row_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_3))"),
-                ("estimate.part50_tokens_row_3", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part46_tokens_row_3", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part47_tokens_row_3", "float(G * R * 4)"),
+                ("estimate.part48_tokens_row_3", "cdiv(tiles(G * R, tile.h_3), gpu.sms)"),
+                ("estimate.part49_tokens_row_3", "cdiv(cdiv(N, max(B, 1)), tile.t_3)"),
+                ("estimate.part50_tokens_row_3", "1.0 * float(max(B, 1))"),
+                ("estimate.part51_tokens_row_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_3))"),
+                ("estimate.part52_tokens_row_3", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part51_tokens_row_3",
-                    "float(estimate.part50_tokens_row_3) / float(cdiv(estimate.part50_tokens_row_3, tile.t_3))",
+                    "estimate.part53_tokens_row_3",
+                    "float(estimate.part52_tokens_row_3) / float(cdiv(estimate.part52_tokens_row_3, tile.t_3))",
                 ),
-                (
-                    "estimate.part52_tokens_row_3",
-                    "1.0 * float(max(B, 1)) * estimate.part49_tokens_row_3 * estimate.part51_tokens_row_3 * 4.0",
-                ),
-                ("estimate.part53_tokens_row_3", "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"),
                 (
                     "estimate.part54_tokens_row_3",
-                    "max(estimate.part53_tokens_row_3 if estimate.part53_tokens_row_3 < 16 else 1, 1)",
+                    "estimate.part50_tokens_row_3 * estimate.part51_tokens_row_3 * estimate.part53_tokens_row_3 * 4.0",
                 ),
                 (
                     "estimate.part55_tokens_row_3",
-                    "min(estimate.part54_tokens_row_3 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
-                ),
-                (
-                    "estimate.part56_tokens_row_3",
-                    "min(estimate.part55_tokens_row_3 if stride1.log_rate == 1 else 1, tile.h_3)",
-                ),
-                ("estimate.part57_tokens_row_3", "gcd(16, stride2.readout_7, G * R)"),
-                (
-                    "estimate.part58_tokens_row_3",
                     (
-                        "max(min(min(estimate.part54_tokens_row_3 if gcd(16, stride1.readout_7) < 16"
-                        " else gcd(16, stride1.readout_7), 16, 4) if stride2.readout_7 == 1 else 1, tile.t_3),"
-                        " min(min(estimate.part54_tokens_row_3 if estimate.part57_tokens_row_3 < 16"
-                        " else estimate.part57_tokens_row_3, 16, 4) if stride1.readout_7 == 1 else 1, tile.h_3))"
+                        "estimate.part50_tokens_row_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
                     ),
                 ),
+                ("estimate.part56_tokens_row_3", "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"),
+                (
+                    "estimate.part57_tokens_row_3",
+                    "max(estimate.part56_tokens_row_3 if estimate.part56_tokens_row_3 < 16 else 1, 1)",
+                ),
+                ("estimate.part58_tokens_row_3", "estimate.part57_tokens_row_3 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part59_tokens_row_3",
                     (
-                        "max(min(estimate.part58_tokens_row_3,"
-                        " min(tile.t_3 * tile.h_3 * next_power_of_2(B), next_power_of_2(B)) //"
-                        " (config.warps_3 * gpu.warp_size)), 1)"
+                        "min(min(estimate.part58_tokens_row_3, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
                     ),
                 ),
                 (
                     "estimate.part60_tokens_row_3",
                     (
-                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size *"
-                        " estimate.part59_tokens_row_3, next_power_of_2(B))))"
-                    ),
-                ),
-                (
-                    "estimate.part61_tokens_row_3",
-                    (
                         "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
                         " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
                     ),
                 ),
+                ("estimate.part61_tokens_row_3", "gcd(16, stride2.readout_7, G * R)"),
                 (
                     "estimate.part62_tokens_row_3",
-                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part59_tokens_row_3))",
+                    (
+                        "max(min(min(estimate.part57_tokens_row_3 if gcd(16, stride1.readout_7) < 16"
+                        " else gcd(16, stride1.readout_7), 16, 4) if stride2.readout_7 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part57_tokens_row_3 if estimate.part61_tokens_row_3 < 16"
+                        " else estimate.part61_tokens_row_3, 16, 4) if stride1.readout_7 == 1 else 1, tile.h_3))"
+                    ),
                 ),
                 (
                     "estimate.part63_tokens_row_3",
                     (
-                        "cdiv(cdiv(max(B, 1), estimate.part61_tokens_row_3) * estimate.part61_tokens_row_3,"
-                        " estimate.part62_tokens_row_3)"
+                        "max(min(estimate.part62_tokens_row_3,"
+                        " min(tile.t_3 * tile.h_3 * next_power_of_2(B), next_power_of_2(B)) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part64_tokens_row_3",
-                    (
-                        "min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part59_tokens_row_3, tile.h_3 *"
-                        " next_power_of_2(B)))"
-                    ),
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part63_tokens_row_3))",
                 ),
                 (
                     "estimate.part65_tokens_row_3",
                     (
-                        "estimate.part63_tokens_row_3 * estimate.part60_tokens_row_3 *"
-                        " cdiv(tile.t_3, estimate.part64_tokens_row_3)"
+                        "cdiv(cdiv(max(B, 1), estimate.part60_tokens_row_3) * estimate.part60_tokens_row_3,"
+                        " estimate.part64_tokens_row_3)"
                     ),
                 ),
-                ("estimate.part66_tokens_row_3", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part66_tokens_row_3",
+                    "min(min(estimate.part58_tokens_row_3, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
                 (
                     "estimate.part67_tokens_row_3",
-                    (
-                        "max(min(min(estimate.part54_tokens_row_3 if gcd(16, stride1.dt) < 16"
-                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_3),"
-                        " min(min(estimate.part54_tokens_row_3 if estimate.part66_tokens_row_3 < 16"
-                        " else estimate.part66_tokens_row_3, 16, 4) if stride1.dt == 1 else 1, tile.h_3))"
-                    ),
+                    "min(estimate.part57_tokens_row_3 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
                 ),
                 (
                     "estimate.part68_tokens_row_3",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part56_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60_tokens_row_3) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part60_tokens_row_3)) +"
-                        " (0.0 + (1.0 if estimate.part58_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65_tokens_row_3) +"
-                        " (1.0 if estimate.part67_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65_tokens_row_3) +"
-                        " float(estimate.part63_tokens_row_3 * cdiv(tile.t_3, estimate.part64_tokens_row_3) +"
-                        " estimate.part65_tokens_row_3) + fitted.nest_registers * float(estimate.part65_tokens_row_3))"
-                    ),
+                    "min(estimate.part67_tokens_row_3 if stride1.log_rate == 1 else 1, tile.h_3)",
                 ),
                 (
                     "estimate.part69_tokens_row_3",
                     (
-                        "(0.0 + float(estimate.part48_tokens_row_3) *"
-                        " (0.0 + estimate.part52_tokens_row_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51_tokens_row_3"
-                        " if stride2.readout_7 == 1 else 1.0), estimate.part49_tokens_row_3 *"
-                        " (estimate.part51_tokens_row_3 if estimate.part49_tokens_row_3 >= float(stride2.readout_7)"
-                        " else 1.0) if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part52_tokens_row_3 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part51_tokens_row_3 if stride2.dt == 1 else 1.0),"
-                        " estimate.part49_tokens_row_3 * (estimate.part51_tokens_row_3"
-                        " if estimate.part49_tokens_row_3 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0)"
-                        " * 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part49_tokens_row_3 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49_tokens_row_3"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part49_tokens_row_3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part49_tokens_row_3"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part68_tokens_row_3 -"
-                        " min(min(estimate.part68_tokens_row_3, 255.0), estimate.part24_tokens_row_3)) *"
-                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part48_tokens_row_3, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part63_tokens_row_3, next_power_of_2(B))))"
                     ),
                 ),
                 (
                     "estimate.part70_tokens_row_3",
-                    "float(estimate.part47_tokens_row_3) * estimate.part69_tokens_row_3 / rate.clock",
+                    (
+                        "min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part63_tokens_row_3, tile.h_3 *"
+                        " next_power_of_2(B)))"
+                    ),
                 ),
-                ("estimate.part71_tokens_row_3", "config.stages_3 if estimate.part59_tokens_row_3 > 1 else 1"),
                 (
-                    "estimate.part72_tokens_row_3",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60_tokens_row_3)",
+                    "estimate.part71_tokens_row_3",
+                    (
+                        "estimate.part65_tokens_row_3 * estimate.part69_tokens_row_3 *"
+                        " cdiv(tile.t_3, estimate.part70_tokens_row_3)"
+                    ),
                 ),
+                ("estimate.part72_tokens_row_3", "gcd(16, stride2.dt, G * R)"),
                 (
                     "estimate.part73_tokens_row_3",
-                    "min(estimate.part55_tokens_row_3 if stride1.dlog_rate == 1 else 1, tile.h_3)",
+                    (
+                        "max(min(min(estimate.part57_tokens_row_3 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part57_tokens_row_3 if estimate.part72_tokens_row_3 < 16"
+                        " else estimate.part72_tokens_row_3, 16, 4) if stride1.dt == 1 else 1, tile.h_3))"
+                    ),
                 ),
                 (
                     "estimate.part74_tokens_row_3",
                     (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part59_tokens_row_3)) *"
-                        " min(tile.t_3, cdiv(gpu.warp_size * estimate.part59_tokens_row_3, tile.h_3 *"
-                        " next_power_of_2(B)))"
+                        "16.0 + (0.0 + (1.0 if estimate.part59_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_3) +"
+                        " (1.0 if estimate.part66_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_3) +"
+                        " (1.0 if estimate.part68_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_row_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part65_tokens_row_3, estimate.part69_tokens_row_3))) +"
+                        " (0.0 + (1.0 if estimate.part62_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71_tokens_row_3) +"
+                        " (1.0 if estimate.part73_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71_tokens_row_3) + float(estimate.part71_tokens_row_3) +"
+                        " fitted.nest_registers * float(estimate.part71_tokens_row_3))"
                     ),
                 ),
                 (
                     "estimate.part75_tokens_row_3",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part74_tokens_row_3)) +"
-                        " (fitted.nest_across_warps if estimate.part62_tokens_row_3 * estimate.part64_tokens_row_3 >"
-                        " estimate.part74_tokens_row_3 else 0.0)"
+                        "(0.0 + float(estimate.part49_tokens_row_3) *"
+                        " (0.0 + estimate.part54_tokens_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part53_tokens_row_3"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part51_tokens_row_3 *"
+                        " (estimate.part53_tokens_row_3 if estimate.part51_tokens_row_3 >= float(stride2.readout_7)"
+                        " else 1.0) if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part54_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part53_tokens_row_3 if stride2.dt == 1 else 1.0),"
+                        " estimate.part51_tokens_row_3 * (estimate.part53_tokens_row_3"
+                        " if estimate.part51_tokens_row_3 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0)"
+                        " * 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + estimate.part55_tokens_row_3 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part55_tokens_row_3 * fitted.nest_l1_hit / 1.0 + 1.0 *"
+                        " estimate.part51_tokens_row_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part51_tokens_row_3"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part51_tokens_row_3 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part51_tokens_row_3"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part74_tokens_row_3 -"
+                        " min(min(estimate.part74_tokens_row_3, 255.0), estimate.part24_tokens_row_3)) *"
+                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part49_tokens_row_3, 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part76_tokens_row_3",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part48_tokens_row_3) *"
-                        " (fitted.nest_issue * float(estimate.part63_tokens_row_3 *"
-                        " cdiv(tile.t_3, estimate.part64_tokens_row_3) * 2 + estimate.part65_tokens_row_3 *"
-                        " ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part65_tokens_row_3,"
-                        " estimate.part58_tokens_row_3)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_3,"
-                        " estimate.part67_tokens_row_3)) +"
-                        " (0.0 if min(estimate.part67_tokens_row_3,"
-                        " cdiv(next_power_of_2(B) * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_3)))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part71_tokens_row_3 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60_tokens_row_3 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60_tokens_row_3,"
-                        " estimate.part56_tokens_row_3)) +"
-                        " (0.0 if min(estimate.part56_tokens_row_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) =="
-                        " 0 else estimate.part72_tokens_row_3)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part60_tokens_row_3,"
-                        " estimate.part73_tokens_row_3)) +"
-                        " (0.0 if min(estimate.part73_tokens_row_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) =="
-                        " 0 else estimate.part72_tokens_row_3)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part75_tokens_row_3 * 1.0 + float(estimate.part60_tokens_row_3) *"
-                        " estimate.part75_tokens_row_3 * 1.0) + 0.0))"
-                    ),
+                    "float(estimate.part48_tokens_row_3) * estimate.part75_tokens_row_3 / rate.clock",
                 ),
-                (
-                    "estimate.part77_tokens_row_3",
-                    (
-                        "float(estimate.part47_tokens_row_3 * config.warps_3 * gpu.warp_size) *"
-                        " estimate.part76_tokens_row_3 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_row_3",
-                    (
-                        "max(float(estimate.part47_tokens_row_3) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part68_tokens_row_3, 255.0), estimate.part24_tokens_row_3), rate.threads) /"
-                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part71_tokens_row_3 - 1) *"
-                        " (0.0 + estimate.part52_tokens_row_3 + estimate.part52_tokens_row_3), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part49_tokens_row_3 * 4.0)), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
+                ("estimate.part77_tokens_row_3", "config.stages_3 if estimate.part63_tokens_row_3 > 1 else 1"),
+                ("estimate.part78_tokens_row_3", "cdiv(next_power_of_2(B), config.warps_3 * gpu.warp_size)"),
                 (
                     "estimate.part79_tokens_row_3",
-                    (
-                        "0.0 + float(estimate.part48_tokens_row_3) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part71_tokens_row_3 - 1)))) +"
-                        " estimate.part42_tokens_row_3"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_3)",
                 ),
                 (
                     "estimate.part80_tokens_row_3",
-                    "log2(float(estimate.part62_tokens_row_3 * estimate.part64_tokens_row_3)) * 1.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69_tokens_row_3)",
                 ),
-                ("estimate.part81_tokens_row_3", "float(tiles(G * R, tile.h_3)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part81_tokens_row_3",
+                    "min(estimate.part67_tokens_row_3 if stride1.dlog_rate == 1 else 1, tile.h_3)",
+                ),
+                (
+                    "estimate.part82_tokens_row_3",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part63_tokens_row_3))",
+                ),
+                (
+                    "estimate.part83_tokens_row_3",
+                    (
+                        "estimate.part82_tokens_row_3 * min(tile.t_3,"
+                        " cdiv(gpu.warp_size * estimate.part63_tokens_row_3, tile.h_3 * next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part49_tokens_row_3) *"
+                        " (fitted.nest_issue * float(estimate.part71_tokens_row_3 *"
+                        " ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part71_tokens_row_3,"
+                        " estimate.part62_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part71_tokens_row_3,"
+                        " estimate.part73_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part73_tokens_row_3,"
+                        " cdiv(next_power_of_2(B) * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71_tokens_row_3)))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part77_tokens_row_3 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part69_tokens_row_3 *"
+                        " (1 + (11 if want_dlog_rate else 0)) + 1 + estimate.part65_tokens_row_3 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_3,"
+                        " estimate.part59_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part59_tokens_row_3, estimate.part78_tokens_row_3) =="
+                        " estimate.part63_tokens_row_3 else estimate.part79_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_3,"
+                        " estimate.part66_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part66_tokens_row_3, estimate.part78_tokens_row_3) =="
+                        " estimate.part63_tokens_row_3 else estimate.part79_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part69_tokens_row_3,"
+                        " estimate.part68_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part68_tokens_row_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) =="
+                        " 0 else estimate.part80_tokens_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69_tokens_row_3,"
+                        " estimate.part81_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part81_tokens_row_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) =="
+                        " 0 else estimate.part80_tokens_row_3)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + float(estimate.part69_tokens_row_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part83_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part64_tokens_row_3 * estimate.part70_tokens_row_3 >"
+                        " estimate.part83_tokens_row_3 else 0.0)) * 1.0 + 1.0 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part82_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part64_tokens_row_3 > estimate.part82_tokens_row_3"
+                        " else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part85_tokens_row_3",
+                    (
+                        "float(estimate.part48_tokens_row_3 * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part84_tokens_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part86_tokens_row_3",
+                    (
+                        "max(float(estimate.part48_tokens_row_3) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part74_tokens_row_3, 255.0), estimate.part24_tokens_row_3), rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part77_tokens_row_3 - 1) *"
+                        " (0.0 + estimate.part54_tokens_row_3 + estimate.part54_tokens_row_3), 0.0 *"
+                        " (0.0 + estimate.part50_tokens_row_3 * 4.0 + estimate.part50_tokens_row_3 * 4.0 + 1.0 *"
+                        " estimate.part51_tokens_row_3 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_row_3",
+                    (
+                        "0.0 + float(estimate.part49_tokens_row_3) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part77_tokens_row_3 - 1)))) +"
+                        " estimate.part42_tokens_row_3"
+                    ),
+                ),
+                ("estimate.part88_tokens_row_3", "float(tiles(G * R, tile.h_3)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -2492,222 +2531,252 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part11_tokens_3 + estimate.part11_tokens_3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part44_tokens_3", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part44_tokens_3", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 (
                     "estimate.part45_tokens_3",
                     (
                         "0.0 + float(cdiv(R, tile.r_3)) *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_3 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part44_tokens_3)"
+                        " estimate.part44_tokens_3"
                     ),
                 ),
                 ("estimate.part46_tokens_3", "max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part47_tokens_3", "float(estimate.part6_tokens_3) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part48_tokens_3", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part49_tokens_3", "float(G * R * 4)"),
-                ("estimate.part50_tokens_3", "cdiv(tiles(G * R, tile.h_3), gpu.sms)"),
-                ("estimate.part51_tokens_3", "cdiv(B, tile.b_3) * cdiv(cdiv(N, max(B, 1)), tile.t_3)"),
-                ("estimate.part52_tokens_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_3))"),
-                ("estimate.part53_tokens_3", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part49_tokens_3", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part50_tokens_3", "float(G * R * 4)"),
+                ("estimate.part51_tokens_3", "cdiv(tiles(G * R, tile.h_3), gpu.sms)"),
+                ("estimate.part52_tokens_3", "cdiv(B, tile.b_3) * cdiv(cdiv(N, max(B, 1)), tile.t_3)"),
+                ("estimate.part53_tokens_3", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_3))"),
+                ("estimate.part54_tokens_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_3))"),
+                ("estimate.part55_tokens_3", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part54_tokens_3",
-                    "float(estimate.part53_tokens_3) / float(cdiv(estimate.part53_tokens_3, tile.t_3))",
+                    "estimate.part56_tokens_3",
+                    "float(estimate.part55_tokens_3) / float(cdiv(estimate.part55_tokens_3, tile.t_3))",
                 ),
-                (
-                    "estimate.part55_tokens_3",
-                    (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_3))) * estimate.part52_tokens_3 *"
-                        " estimate.part54_tokens_3 * 4.0"
-                    ),
-                ),
-                ("estimate.part56_tokens_3", "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"),
                 (
                     "estimate.part57_tokens_3",
-                    "max(estimate.part56_tokens_3 if estimate.part56_tokens_3 < 16 else 1, 1)",
+                    "1.0 * estimate.part53_tokens_3 * estimate.part54_tokens_3 * estimate.part56_tokens_3 * 4.0",
                 ),
                 (
                     "estimate.part58_tokens_3",
-                    "min(estimate.part57_tokens_3 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
+                    (
+                        "1.0 * estimate.part53_tokens_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part53_tokens_3 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
                 ),
-                ("estimate.part59_tokens_3", "min(estimate.part58_tokens_3 if stride1.log_rate == 1 else 1, tile.h_3)"),
-                ("estimate.part60_tokens_3", "gcd(16, stride2.readout_7, G * R)"),
+                ("estimate.part59_tokens_3", "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"),
+                (
+                    "estimate.part60_tokens_3",
+                    "max(estimate.part59_tokens_3 if estimate.part59_tokens_3 < 16 else 1, 1)",
+                ),
                 (
                     "estimate.part61_tokens_3",
-                    (
-                        "max(min(min(estimate.part57_tokens_3 if gcd(16, stride1.readout_7) < 16"
-                        " else gcd(16, stride1.readout_7), 16, 4) if stride2.readout_7 == 1 else 1, tile.t_3),"
-                        " min(min(estimate.part57_tokens_3 if estimate.part60_tokens_3 < 16"
-                        " else estimate.part60_tokens_3, 16, 4) if stride1.readout_7 == 1 else 1, tile.h_3))"
-                    ),
+                    "min(estimate.part60_tokens_3 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
                 ),
-                (
-                    "estimate.part62_tokens_3",
-                    (
-                        "max(min(estimate.part61_tokens_3, min(tile.t_3 * tile.h_3 * tile.b_3, tile.b_3) //"
-                        " (config.warps_3 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part63_tokens_3",
-                    (
-                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part62_tokens_3,"
-                        " tile.b_3)))"
-                    ),
-                ),
+                ("estimate.part62_tokens_3", "min(estimate.part61_tokens_3 if stride1.log_rate == 1 else 1, tile.h_3)"),
+                ("estimate.part63_tokens_3", "gcd(16, stride2.readout_7, G * R)"),
                 (
                     "estimate.part64_tokens_3",
-                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.b_3, estimate.part62_tokens_3))",
+                    (
+                        "max(min(min(estimate.part60_tokens_3 if gcd(16, stride1.readout_7) < 16"
+                        " else gcd(16, stride1.readout_7), 16, 4) if stride2.readout_7 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part60_tokens_3 if estimate.part63_tokens_3 < 16"
+                        " else estimate.part63_tokens_3, 16, 4) if stride1.readout_7 == 1 else 1, tile.h_3))"
+                    ),
                 ),
                 (
                     "estimate.part65_tokens_3",
                     (
-                        "min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part62_tokens_3, tile.h_3 *"
-                        " tile.b_3))"
+                        "max(min(estimate.part64_tokens_3, min(tile.t_3 * tile.h_3 * tile.b_3, tile.b_3) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part66_tokens_3",
                     (
-                        "cdiv(tile.b_3, estimate.part64_tokens_3) * estimate.part63_tokens_3 *"
-                        " cdiv(tile.t_3, estimate.part65_tokens_3)"
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part65_tokens_3,"
+                        " tile.b_3)))"
                     ),
                 ),
-                ("estimate.part67_tokens_3", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part67_tokens_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.b_3, estimate.part65_tokens_3))",
+                ),
                 (
                     "estimate.part68_tokens_3",
                     (
-                        "max(min(min(estimate.part57_tokens_3 if gcd(16, stride1.dt) < 16"
-                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_3),"
-                        " min(min(estimate.part57_tokens_3 if estimate.part67_tokens_3 < 16"
-                        " else estimate.part67_tokens_3, 16, 4) if stride1.dt == 1 else 1, tile.h_3))"
+                        "min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part65_tokens_3, tile.h_3 *"
+                        " tile.b_3))"
                     ),
                 ),
                 (
                     "estimate.part69_tokens_3",
-                    "cdiv(tile.b_3, estimate.part64_tokens_3) * cdiv(tile.t_3, estimate.part65_tokens_3)",
-                ),
-                (
-                    "estimate.part70_tokens_3",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part59_tokens_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63_tokens_3) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part63_tokens_3)) +"
-                        " max(0.0 + (1.0 if estimate.part61_tokens_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66_tokens_3) +"
-                        " (1.0 if estimate.part68_tokens_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66_tokens_3) + float(estimate.part69_tokens_3 + estimate.part66_tokens_3)"
-                        " + fitted.nest_registers * float(estimate.part66_tokens_3), 0.0 + fitted.nest_registers * 1.0)"
+                        "cdiv(tile.b_3, estimate.part67_tokens_3) * estimate.part66_tokens_3 *"
+                        " cdiv(tile.t_3, estimate.part68_tokens_3)"
                     ),
                 ),
+                ("estimate.part70_tokens_3", "gcd(16, stride2.dt, G * R)"),
                 (
                     "estimate.part71_tokens_3",
                     (
-                        "(0.0 + float(estimate.part51_tokens_3) *"
-                        " (0.0 + estimate.part55_tokens_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_3"
-                        " if stride2.readout_7 == 1 else 1.0), estimate.part52_tokens_3 *"
-                        " (estimate.part54_tokens_3 if estimate.part52_tokens_3 >= float(stride2.readout_7) else 1.0)"
-                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55_tokens_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_3 if stride2.dt == 1"
-                        " else 1.0), estimate.part52_tokens_3 *"
-                        " (estimate.part54_tokens_3 if estimate.part52_tokens_3 >= float(stride2.dt) else 1.0)"
-                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part52_tokens_3 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part52_tokens_3"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part52_tokens_3 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part52_tokens_3"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part70_tokens_3 -"
-                        " min(min(estimate.part70_tokens_3, 255.0), estimate.part25_tokens_3)) *"
-                        " float(config.warps_3 * gpu.warp_size) *"
-                        " float(max(estimate.part51_tokens_3, cdiv(B, tile.b_3), 1)))) / fitted.nest_sm_bytes"
+                        "max(min(min(estimate.part60_tokens_3 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part60_tokens_3 if estimate.part70_tokens_3 < 16"
+                        " else estimate.part70_tokens_3, 16, 4) if stride1.dt == 1 else 1, tile.h_3))"
                     ),
                 ),
-                ("estimate.part72_tokens_3", "float(estimate.part50_tokens_3) * estimate.part71_tokens_3 / rate.clock"),
-                ("estimate.part73_tokens_3", "config.stages_3 if estimate.part62_tokens_3 > 1 else 1"),
+                ("estimate.part72_tokens_3", "estimate.part60_tokens_3 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part73_tokens_3",
+                    "min(min(estimate.part72_tokens_3, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_3)",
+                ),
                 (
                     "estimate.part74_tokens_3",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63_tokens_3)",
+                    "min(min(estimate.part72_tokens_3, 16, 4) if stride1.cu == 1 else 1, tile.b_3)",
                 ),
                 (
                     "estimate.part75_tokens_3",
-                    "min(estimate.part58_tokens_3 if stride1.dlog_rate == 1 else 1, tile.h_3)",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part62_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66_tokens_3) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part66_tokens_3)) +"
+                        " max(0.0 + (1.0 if estimate.part64_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_3) +"
+                        " (1.0 if estimate.part71_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_3) + float(estimate.part69_tokens_3) + fitted.nest_registers *"
+                        " float(estimate.part69_tokens_3), 0.0 +"
+                        " (1.0 if estimate.part73_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_3, estimate.part67_tokens_3)) +"
+                        " (1.0 if estimate.part74_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_3, estimate.part67_tokens_3)) +"
+                        " float(cdiv(tile.b_3, estimate.part67_tokens_3)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_3, estimate.part67_tokens_3)))"
+                    ),
                 ),
                 (
                     "estimate.part76_tokens_3",
                     (
-                        "min(gpu.warp_size, cdiv(tile.b_3, estimate.part62_tokens_3)) *"
-                        " min(tile.t_3, cdiv(gpu.warp_size * estimate.part62_tokens_3, tile.h_3 * tile.b_3))"
+                        "(0.0 + float(estimate.part52_tokens_3) *"
+                        " (0.0 + estimate.part57_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56_tokens_3"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part54_tokens_3 *"
+                        " (estimate.part56_tokens_3 if estimate.part54_tokens_3 >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part57_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56_tokens_3 if stride2.dt == 1"
+                        " else 1.0), estimate.part54_tokens_3 *"
+                        " (estimate.part56_tokens_3 if estimate.part54_tokens_3 >= float(stride2.dt) else 1.0)"
+                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(B, tile.b_3)) *"
+                        " (0.0 + estimate.part58_tokens_3 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part58_tokens_3 * fitted.nest_l1_hit / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part54_tokens_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part54_tokens_3"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part54_tokens_3 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part54_tokens_3"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part75_tokens_3 -"
+                        " min(min(estimate.part75_tokens_3, 255.0), estimate.part25_tokens_3)) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part52_tokens_3, cdiv(B, tile.b_3), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part77_tokens_3",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part76_tokens_3)) +"
-                        " (fitted.nest_across_warps if estimate.part64_tokens_3 * estimate.part65_tokens_3 >"
-                        " estimate.part76_tokens_3 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_3",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part51_tokens_3) *"
-                        " (fitted.nest_issue * float(estimate.part69_tokens_3 * 2 + estimate.part66_tokens_3 *"
-                        " ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part66_tokens_3, estimate.part61_tokens_3))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part66_tokens_3,"
-                        " estimate.part68_tokens_3)) + (0.0"
-                        " if min(estimate.part68_tokens_3,"
-                        " cdiv(tile.b_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66_tokens_3))) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part73_tokens_3 > 1 else 0.0))) +"
-                        " float(cdiv(B, tile.b_3)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part63_tokens_3 * (1 + (11 if want_dlog_rate else 0)) +"
-                        " 1) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part63_tokens_3, estimate.part59_tokens_3)) +"
-                        " (0.0 if min(estimate.part59_tokens_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) == 0"
-                        " else estimate.part74_tokens_3)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part63_tokens_3, estimate.part75_tokens_3)) +"
-                        " (0.0 if min(estimate.part75_tokens_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) == 0"
-                        " else estimate.part74_tokens_3)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part77_tokens_3 * 1.0 + float(estimate.part63_tokens_3) *"
-                        " estimate.part77_tokens_3 * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part77_tokens_3", "float(estimate.part51_tokens_3) * estimate.part76_tokens_3 / rate.clock"),
+                ("estimate.part78_tokens_3", "config.stages_3 if estimate.part65_tokens_3 > 1 else 1"),
                 (
                     "estimate.part79_tokens_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_3, estimate.part67_tokens_3))",
+                ),
+                (
+                    "estimate.part80_tokens_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66_tokens_3)",
+                ),
+                (
+                    "estimate.part81_tokens_3",
+                    "min(estimate.part61_tokens_3 if stride1.dlog_rate == 1 else 1, tile.h_3)",
+                ),
+                (
+                    "estimate.part82_tokens_3",
                     (
-                        "float(estimate.part50_tokens_3 * config.warps_3 * gpu.warp_size) * estimate.part78_tokens_3 /"
+                        "min(gpu.warp_size, cdiv(tile.b_3, estimate.part65_tokens_3)) *"
+                        " min(tile.t_3, cdiv(gpu.warp_size * estimate.part65_tokens_3, tile.h_3 * tile.b_3))"
+                    ),
+                ),
+                (
+                    "estimate.part83_tokens_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part52_tokens_3) *"
+                        " (fitted.nest_issue * float(estimate.part69_tokens_3 * ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part69_tokens_3, estimate.part64_tokens_3))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part69_tokens_3,"
+                        " estimate.part71_tokens_3)) + (0.0"
+                        " if min(estimate.part71_tokens_3,"
+                        " cdiv(tile.b_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69_tokens_3))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part78_tokens_3 > 1 else 0.0))) +"
+                        " float(cdiv(B, tile.b_3)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.b_3, estimate.part67_tokens_3) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_3, estimate.part67_tokens_3),"
+                        " estimate.part73_tokens_3)) + (0.0"
+                        " if min(estimate.part73_tokens_3, cdiv(tile.b_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part65_tokens_3 else estimate.part79_tokens_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_3, estimate.part67_tokens_3),"
+                        " estimate.part74_tokens_3)) + (0.0"
+                        " if min(estimate.part74_tokens_3, cdiv(tile.b_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part65_tokens_3 else estimate.part79_tokens_3)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part66_tokens_3 * (1 + (11 if want_dlog_rate else 0)) +"
+                        " 1) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part66_tokens_3, estimate.part62_tokens_3)) +"
+                        " (0.0 if min(estimate.part62_tokens_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else estimate.part80_tokens_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part66_tokens_3, estimate.part81_tokens_3)) +"
+                        " (0.0 if min(estimate.part81_tokens_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else estimate.part80_tokens_3)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.b_3, estimate.part65_tokens_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part67_tokens_3 >"
+                        " min(gpu.warp_size, cdiv(tile.b_3, estimate.part65_tokens_3)) else 0.0)) * 1.0 +"
+                        " float(estimate.part66_tokens_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part82_tokens_3)) +"
+                        " (fitted.nest_across_warps if estimate.part67_tokens_3 * estimate.part68_tokens_3 >"
+                        " estimate.part82_tokens_3 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_3",
+                    (
+                        "float(estimate.part51_tokens_3 * config.warps_3 * gpu.warp_size) * estimate.part83_tokens_3 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part80_tokens_3",
+                    "estimate.part85_tokens_3",
                     (
-                        "max(float(estimate.part50_tokens_3) /"
+                        "max(float(estimate.part51_tokens_3) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part70_tokens_3, 255.0), estimate.part25_tokens_3), rate.threads) /"
+                        " min(min(estimate.part75_tokens_3, 255.0), estimate.part25_tokens_3), rate.threads) /"
                         " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part73_tokens_3 - 1) *"
-                        " (0.0 + estimate.part55_tokens_3 + estimate.part55_tokens_3), 0.0), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part52_tokens_3 * 4.0)), 1.0)), 32.0), 1.0),"
+                        " max(max(max(float(estimate.part78_tokens_3 - 1) *"
+                        " (0.0 + estimate.part57_tokens_3 + estimate.part57_tokens_3), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part53_tokens_3 * 4.0 + 1.0 * estimate.part53_tokens_3 * 4.0)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part54_tokens_3 * 4.0)), 1.0)), 32.0), 1.0),"
                         " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
                     ),
                 ),
                 (
-                    "estimate.part81_tokens_3",
+                    "estimate.part86_tokens_3",
                     (
-                        "0.0 + float(estimate.part51_tokens_3) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part73_tokens_3 - 1)))) +"
-                        " float(cdiv(B, tile.b_3)) * (0.0 / estimate.part44_tokens_3) + 1.0 *"
-                        " (1.0 / estimate.part44_tokens_3)"
+                        "0.0 + float(estimate.part52_tokens_3) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part78_tokens_3 - 1)))) +"
+                        " float(cdiv(B, tile.b_3)) * estimate.part44_tokens_3 + 1.0 * estimate.part44_tokens_3"
                     ),
                 ),
-                ("estimate.part82_tokens_3", "log2(float(estimate.part64_tokens_3 * estimate.part65_tokens_3)) * 1.0"),
-                ("estimate.part83_tokens_3", "float(tiles(G * R, tile.h_3)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part87_tokens_3", "float(tiles(G * R, tile.h_3)) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -4373,6 +4442,7 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
                         ),
                         "config.overlap_3",
+                        "cdiv(next_power_of_2(B), 16)",
                         "cdiv(tile.h_3, 16)",
                         "tile.t_3",
                         "config.stages_3",
@@ -4444,8 +4514,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.h_3, G * R)",
                         "config.overlap_3",
                         "cdiv(tile.h_3, 16)",
-                        "tile.t_3",
+                        "cdiv(tile.b_3, 16)",
                         "tile.b_3",
+                        "tile.t_3",
                         "divides(tile.b_3, B)",
                         "config.stages_3",
                         "'' if config.cache_3 == 'default' else 'evict_first'",
@@ -4457,7 +4528,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="checkpointed_loop",
-            digest="2c26bf1a10dc",
+            digest="5ac6298842a0",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -4941,76 +5012,85 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part64_tokens_row_2 + estimate.part78_tokens_row_2 + estimate.part80_tokens_row_2)"
                 " if want_dk or want_dq else 0.0) +"
                 " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part4_tokens_row_2 + estimate.part4_tokens_row_2 + estimate.part5_tokens_row_2 *"
-                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part5_tokens_row_2, 1.0), 0.0) +"
+                " (0.0 + estimate.part4_tokens_row_2 + estimate.part4_tokens_row_2 + estimate.part81_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part81_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part5_tokens_row_2 * max(1.0 - estimate.part3_tokens_row_2 /"
+                " max(estimate.part5_tokens_row_2, 1.0), 0.0) +"
                 " (0.0 + (estimate.part5_tokens_row_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part101_tokens_row_2, estimate.part108_tokens_row_2,"
-                " (estimate.part109_tokens_row_2 * (estimate.part110_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part111_tokens_row_2 + estimate.part111_tokens_row_2)) *"
-                " fitted.nest_shuffle_latency + estimate.part107_tokens_row_2 * estimate.part41_tokens_row_2 +"
-                " estimate.part100_tokens_row_2) + max(estimate.part109_tokens_row_2 * estimate.part110_tokens_row_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part112_tokens_row_2) +"
-                " fitted.nest_not_overlapped * (estimate.part101_tokens_row_2 + estimate.part108_tokens_row_2 +"
-                " estimate.part112_tokens_row_2) if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_row'"
+                " estimate.part107_tokens_row_2, estimate.part116_tokens_row_2,"
+                " (estimate.part117_tokens_row_2 * (estimate.part118_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part96_tokens_row_2 * estimate.part102_tokens_row_2)) * 1.0"
+                " + log2(float(estimate.part96_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part115_tokens_row_2 * estimate.part41_tokens_row_2 + estimate.part106_tokens_row_2) +"
+                " max(estimate.part117_tokens_row_2 * estimate.part118_tokens_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part119_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part107_tokens_row_2 + estimate.part116_tokens_row_2 + estimate.part119_tokens_row_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_2 + estimate.part4_tokens_2 +"
                 " estimate.part4_tokens_2 + estimate.part2_tokens_2 + estimate.part5_tokens_2 +"
                 " (0.0 + (estimate.part2_tokens_2 if want_ddt else 0.0))) / rate.memory, estimate.part29_tokens_2,"
                 " estimate.part38_tokens_2, (estimate.part39_tokens_2 *"
-                " (estimate.part41_tokens_2 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency +"
-                " estimate.part37_tokens_2 * estimate.part42_tokens_2 + estimate.part28_tokens_2) +"
-                " max(estimate.part39_tokens_2 * estimate.part41_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part43_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part29_tokens_2 + estimate.part38_tokens_2 + estimate.part43_tokens_2) if want_ddt"
-                " else 0.0) + (estimate.part0_tokens_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45_tokens_2 + estimate.part45_tokens_2 +"
-                " estimate.part1_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part1_tokens_2, 1.0),"
-                " 0.0) + (0.0 + (estimate.part46_tokens_2 if want_dk else 0.0) +"
-                " (estimate.part46_tokens_2 if want_dq else 0.0))) / rate.memory, estimate.part66_tokens_2,"
-                " estimate.part81_tokens_2, (estimate.part82_tokens_2 *"
-                " (estimate.part83_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part61_tokens_2)) * 1.0 +"
-                " log2(float(estimate.part61_tokens_2)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part80_tokens_2 * estimate.part42_tokens_2 + estimate.part65_tokens_2) +"
-                " max(estimate.part82_tokens_2 * estimate.part83_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part84_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part66_tokens_2 + estimate.part81_tokens_2 + estimate.part84_tokens_2) if want_dk"
+                " ((0.0 + 1.0 * estimate.part40_tokens_2) * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part37_tokens_2 * estimate.part41_tokens_2 +"
+                " estimate.part28_tokens_2) + max(estimate.part39_tokens_2 * (0.0 + 1.0 * estimate.part40_tokens_2) -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part42_tokens_2) +"
+                " fitted.nest_not_overlapped * (estimate.part29_tokens_2 + estimate.part38_tokens_2 +"
+                " estimate.part42_tokens_2) if want_ddt else 0.0) +"
+                " (estimate.part0_tokens_2 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part44_tokens_2 + estimate.part44_tokens_2 + estimate.part1_tokens_2 *"
+                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part1_tokens_2, 1.0), 0.0) +"
+                " (0.0 + (estimate.part45_tokens_2 if want_dk else 0.0) +"
+                " (estimate.part45_tokens_2 if want_dq else 0.0))) / rate.memory, estimate.part65_tokens_2,"
+                " estimate.part80_tokens_2, (estimate.part81_tokens_2 *"
+                " (estimate.part82_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part60_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part60_tokens_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part79_tokens_2 * estimate.part41_tokens_2 + estimate.part64_tokens_2) +"
+                " max(estimate.part81_tokens_2 * estimate.part82_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part83_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part65_tokens_2 + estimate.part80_tokens_2 + estimate.part83_tokens_2) if want_dk"
                 " or want_dq else 0.0) + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part4_tokens_2 + estimate.part4_tokens_2 +"
-                " estimate.part5_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part5_tokens_2, 1.0),"
-                " 0.0) + (0.0 + (estimate.part5_tokens_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part104_tokens_2, estimate.part111_tokens_2,"
-                " (estimate.part112_tokens_2 * (estimate.part113_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part114_tokens_2 + estimate.part114_tokens_2)) *"
-                " fitted.nest_shuffle_latency + estimate.part110_tokens_2 * estimate.part42_tokens_2 +"
-                " estimate.part103_tokens_2) + max(estimate.part112_tokens_2 * estimate.part113_tokens_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part115_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part104_tokens_2 + estimate.part111_tokens_2 + estimate.part115_tokens_2)"
+                " estimate.part84_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part84_tokens_2, 1.0),"
+                " 0.0) + estimate.part5_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                " max(estimate.part5_tokens_2, 1.0), 0.0) +"
+                " (0.0 + (estimate.part5_tokens_2 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part108_tokens_2, estimate.part115_tokens_2,"
+                " (estimate.part116_tokens_2 * (estimate.part117_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part99_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part99_tokens_2 * estimate.part100_tokens_2)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part114_tokens_2 * estimate.part41_tokens_2 +"
+                " estimate.part107_tokens_2) + max(estimate.part116_tokens_2 * estimate.part117_tokens_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part118_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part108_tokens_2 + estimate.part115_tokens_2 + estimate.part118_tokens_2)"
                 " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + (estimate.part0_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_row_2 *"
                 " max(1.0 - estimate.part2_row_2 / max(estimate.part1_row_2, 1.0), 0.0) + estimate.part1_row_2 +"
                 " estimate.part3_row_2 * max(1.0 - estimate.part2_row_2 / max(estimate.part3_row_2, 1.0), 0.0) +"
-                " estimate.part4_row_2 + (0.0 + (estimate.part3_row_2 if want_ddt else 0.0) +"
-                " (estimate.part4_row_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part39_row_2,"
-                " estimate.part53_row_2, (estimate.part55_row_2 *"
-                " (estimate.part58_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part59_row_2 + estimate.part59_row_2)) * fitted.nest_shuffle_latency +"
-                " estimate.part52_row_2 * estimate.part60_row_2 + estimate.part38_row_2) +"
-                " max(estimate.part55_row_2 * estimate.part58_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part61_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part39_row_2 + estimate.part53_row_2 + estimate.part61_row_2) if want_ddt"
+                " float(min(B + B, B + 1) * 4) + estimate.part4_row_2 +"
+                " (0.0 + (estimate.part3_row_2 if want_ddt else 0.0) +"
+                " (estimate.part4_row_2 if want_dlog_rate else 0.0))) / rate.memory, estimate.part44_row_2,"
+                " estimate.part60_row_2, (estimate.part62_row_2 *"
+                " (estimate.part65_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24_row_2 * estimate.part33_row_2)) * 1.0 +"
+                " log2(float(estimate.part24_row_2)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part59_row_2 *"
+                " estimate.part66_row_2 + estimate.part43_row_2) +"
+                " max(estimate.part62_row_2 * estimate.part65_row_2 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part44_row_2 + estimate.part60_row_2 + estimate.part67_row_2) if want_ddt"
                 " or want_dlog_rate else 0.0) + (estimate.part0_row_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part63_row_2 + estimate.part63_row_2 +"
-                " (0.0 + (estimate.part64_row_2 if want_dk else 0.0) + (estimate.part64_row_2 if want_dq else 0.0))) /"
-                " rate.memory, estimate.part83_row_2, estimate.part98_row_2,"
-                " (estimate.part99_row_2 * (estimate.part100_row_2 * fitted.nest_memory_latency +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part69_row_2 + estimate.part69_row_2 +"
+                " (0.0 + (estimate.part70_row_2 if want_dk else 0.0) + (estimate.part70_row_2 if want_dq else 0.0))) /"
+                " rate.memory, estimate.part89_row_2, estimate.part104_row_2,"
+                " (estimate.part105_row_2 * (estimate.part106_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(cdiv(estimate.part6_row_2, split.t_2)) *"
-                " (0.0 + log2(float(estimate.part76_row_2)) * 1.0 + log2(float(estimate.part76_row_2)) * 1.0) + 0.0) *"
-                " fitted.nest_shuffle_latency + estimate.part97_row_2 * estimate.part60_row_2 + estimate.part82_row_2)"
-                " + max(estimate.part99_row_2 * estimate.part100_row_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part101_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part83_row_2 + estimate.part98_row_2 + estimate.part101_row_2) if want_dk or want_dq"
+                " (0.0 + log2(float(estimate.part82_row_2)) * 1.0 + log2(float(estimate.part82_row_2)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part103_row_2 * estimate.part66_row_2 +"
+                " estimate.part88_row_2) + max(estimate.part105_row_2 * estimate.part106_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part107_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part89_row_2 + estimate.part104_row_2 + estimate.part107_row_2) if want_dk or want_dq"
                 " else 0.0))"
             ),
             terms=(
@@ -5861,52 +5941,37 @@ DESCRIPTION = runtime.Description(
                     "estimate.part80_tokens_row_2",
                     "float(estimate.part46_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part81_tokens_row_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
-                ("estimate.part82_tokens_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                ("estimate.part83_tokens_row_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part81_tokens_row_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part82_tokens_row_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
+                ("estimate.part83_tokens_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                ("estimate.part84_tokens_row_2", "1.0 * float(max(B, 1))"),
+                ("estimate.part85_tokens_row_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part84_tokens_row_2",
-                    "float(estimate.part83_tokens_row_2) / float(cdiv(estimate.part83_tokens_row_2, tile.t_2))",
+                    "estimate.part86_tokens_row_2",
+                    "float(estimate.part85_tokens_row_2) / float(cdiv(estimate.part85_tokens_row_2, tile.t_2))",
                 ),
-                (
-                    "estimate.part85_tokens_row_2",
-                    "1.0 * float(max(B, 1)) * estimate.part9_tokens_row_2 * estimate.part84_tokens_row_2 * 4.0",
-                ),
-                ("estimate.part86_tokens_row_2", "gcd(16, B, G * R, stride2.readout_2, stride2.dt)"),
                 (
                     "estimate.part87_tokens_row_2",
-                    "max(estimate.part86_tokens_row_2 if estimate.part86_tokens_row_2 < 16 else 1, 1)",
+                    "estimate.part84_tokens_row_2 * estimate.part9_tokens_row_2 * estimate.part86_tokens_row_2 * 4.0",
                 ),
                 (
                     "estimate.part88_tokens_row_2",
-                    "min(estimate.part87_tokens_row_2 if estimate.part24_tokens_row_2 else gcd(16, G * R), 16, 4)",
+                    (
+                        "estimate.part84_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
                 ),
-                (
-                    "estimate.part89_tokens_row_2",
-                    "min(estimate.part88_tokens_row_2 if stride1.log_rate == 1 else 1, tile.h_2)",
-                ),
+                ("estimate.part89_tokens_row_2", "gcd(16, B, G * R, stride2.readout_2, stride2.dt)"),
                 (
                     "estimate.part90_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part87_tokens_row_2 if gcd(16, stride1.readout_2) < 16"
-                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part87_tokens_row_2 if estimate.part20_tokens_row_2 < 16"
-                        " else estimate.part20_tokens_row_2, 16, 4) if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
+                    "max(estimate.part89_tokens_row_2 if estimate.part89_tokens_row_2 < 16 else 1, 1)",
                 ),
-                (
-                    "estimate.part91_tokens_row_2",
-                    (
-                        "max(min(estimate.part90_tokens_row_2,"
-                        " min(tile.t_2 * tile.h_2 * next_power_of_2(B), next_power_of_2(B)) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part91_tokens_row_2", "estimate.part90_tokens_row_2 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part92_tokens_row_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part91_tokens_row_2, next_power_of_2(B))))"
+                        "min(min(estimate.part91_tokens_row_2, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
                     ),
                 ),
                 (
@@ -5918,167 +5983,216 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part94_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part91_tokens_row_2))",
+                    (
+                        "max(min(min(estimate.part90_tokens_row_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part90_tokens_row_2 if estimate.part20_tokens_row_2 < 16"
+                        " else estimate.part20_tokens_row_2, 16, 4) if stride1.readout_2 == 1 else 1, tile.h_2))"
+                    ),
                 ),
                 (
                     "estimate.part95_tokens_row_2",
                     (
-                        "cdiv(cdiv(max(B, 1), estimate.part93_tokens_row_2) * estimate.part93_tokens_row_2,"
-                        " estimate.part94_tokens_row_2)"
+                        "max(min(estimate.part94_tokens_row_2,"
+                        " min(tile.t_2 * tile.h_2 * next_power_of_2(B), next_power_of_2(B)) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part96_tokens_row_2",
-                    (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part91_tokens_row_2, tile.h_2 *"
-                        " next_power_of_2(B)))"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part95_tokens_row_2))",
                 ),
                 (
                     "estimate.part97_tokens_row_2",
                     (
-                        "estimate.part95_tokens_row_2 * estimate.part92_tokens_row_2 *"
-                        " cdiv(tile.t_2, estimate.part96_tokens_row_2)"
+                        "cdiv(cdiv(max(B, 1), estimate.part93_tokens_row_2) * estimate.part93_tokens_row_2,"
+                        " estimate.part96_tokens_row_2)"
                     ),
                 ),
                 (
                     "estimate.part98_tokens_row_2",
+                    "min(min(estimate.part91_tokens_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part99_tokens_row_2",
+                    "min(estimate.part90_tokens_row_2 if estimate.part24_tokens_row_2 else gcd(16, G * R), 16, 4)",
+                ),
+                (
+                    "estimate.part100_tokens_row_2",
+                    "min(estimate.part99_tokens_row_2 if stride1.log_rate == 1 else 1, tile.h_2)",
+                ),
+                (
+                    "estimate.part101_tokens_row_2",
                     (
-                        "max(min(min(estimate.part87_tokens_row_2 if gcd(16, stride1.dt) < 16"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part95_tokens_row_2, next_power_of_2(B))))"
+                    ),
+                ),
+                (
+                    "estimate.part102_tokens_row_2",
+                    (
+                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part95_tokens_row_2, tile.h_2 *"
+                        " next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part103_tokens_row_2",
+                    (
+                        "estimate.part97_tokens_row_2 * estimate.part101_tokens_row_2 *"
+                        " cdiv(tile.t_2, estimate.part102_tokens_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part104_tokens_row_2",
+                    (
+                        "max(min(min(estimate.part90_tokens_row_2 if gcd(16, stride1.dt) < 16"
                         " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part87_tokens_row_2 if estimate.part22_tokens_row_2 < 16"
+                        " min(min(estimate.part90_tokens_row_2 if estimate.part22_tokens_row_2 < 16"
                         " else estimate.part22_tokens_row_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part99_tokens_row_2",
+                    "estimate.part105_tokens_row_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part89_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part92_tokens_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part92_tokens_row_2)) +"
-                        " (0.0 + (1.0 if estimate.part90_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part92_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part97_tokens_row_2) +"
                         " (1.0 if estimate.part98_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part97_tokens_row_2) +"
-                        " float(estimate.part95_tokens_row_2 * cdiv(tile.t_2, estimate.part96_tokens_row_2) +"
-                        " estimate.part97_tokens_row_2) + fitted.nest_registers * float(estimate.part97_tokens_row_2))"
-                    ),
-                ),
-                (
-                    "estimate.part100_tokens_row_2",
-                    (
-                        "(0.0 + float(estimate.part82_tokens_row_2) *"
-                        " (0.0 + estimate.part85_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part84_tokens_row_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_row_2 *"
-                        " (estimate.part84_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.readout_2)"
-                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part85_tokens_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part84_tokens_row_2 if stride2.dt == 1 else 1.0),"
-                        " estimate.part9_tokens_row_2 * (estimate.part84_tokens_row_2"
-                        " if estimate.part9_tokens_row_2 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + estimate.part12_tokens_row_2 * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part9_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_row_2"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part99_tokens_row_2 -"
-                        " min(min(estimate.part99_tokens_row_2, 255.0), estimate.part27_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part82_tokens_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
-                    "estimate.part101_tokens_row_2",
-                    "float(estimate.part81_tokens_row_2) * estimate.part100_tokens_row_2 / rate.clock",
-                ),
-                ("estimate.part102_tokens_row_2", "config.stages_2 if estimate.part91_tokens_row_2 > 1 else 1"),
-                (
-                    "estimate.part103_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part92_tokens_row_2)",
-                ),
-                (
-                    "estimate.part104_tokens_row_2",
-                    "min(estimate.part88_tokens_row_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
-                ),
-                (
-                    "estimate.part105_tokens_row_2",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part91_tokens_row_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part91_tokens_row_2, tile.h_2 *"
-                        " next_power_of_2(B)))"
+                        " (1.0 if estimate.part100_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part101_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part97_tokens_row_2, estimate.part101_tokens_row_2))) +"
+                        " (0.0 + (1.0 if estimate.part94_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103_tokens_row_2) +"
+                        " (1.0 if estimate.part104_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part103_tokens_row_2) + float(estimate.part103_tokens_row_2) +"
+                        " fitted.nest_registers * float(estimate.part103_tokens_row_2))"
                     ),
                 ),
                 (
                     "estimate.part106_tokens_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part105_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part94_tokens_row_2 * estimate.part96_tokens_row_2 >"
-                        " estimate.part105_tokens_row_2 else 0.0)"
+                        "(0.0 + float(estimate.part83_tokens_row_2) *"
+                        " (0.0 + estimate.part87_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part86_tokens_row_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_row_2 *"
+                        " (estimate.part86_tokens_row_2 if estimate.part9_tokens_row_2 >= float(stride2.readout_2)"
+                        " else 1.0) if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part87_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part86_tokens_row_2 if stride2.dt == 1 else 1.0),"
+                        " estimate.part9_tokens_row_2 * (estimate.part86_tokens_row_2"
+                        " if estimate.part9_tokens_row_2 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0) *"
+                        " 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + estimate.part88_tokens_row_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part88_tokens_row_2 * fitted.nest_l1_hit / 1.0 + estimate.part12_tokens_row_2"
+                        " * 1.0 / 1.0 + (1.0 * estimate.part9_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_row_2"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part105_tokens_row_2 -"
+                        " min(min(estimate.part105_tokens_row_2, 255.0), estimate.part27_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part83_tokens_row_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part107_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part82_tokens_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part95_tokens_row_2 *"
-                        " cdiv(tile.t_2, estimate.part96_tokens_row_2) * 2 + estimate.part97_tokens_row_2 *"
-                        " ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part97_tokens_row_2,"
-                        " estimate.part90_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part97_tokens_row_2,"
-                        " estimate.part98_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part98_tokens_row_2,"
-                        " cdiv(next_power_of_2(B) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part97_tokens_row_2)))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part102_tokens_row_2 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part92_tokens_row_2 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part92_tokens_row_2,"
-                        " estimate.part89_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part89_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) =="
-                        " 0 else estimate.part103_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part92_tokens_row_2,"
-                        " estimate.part104_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part104_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size))"
-                        " == 0 else estimate.part103_tokens_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part106_tokens_row_2 * 1.0 + float(estimate.part92_tokens_row_2) *"
-                        " estimate.part106_tokens_row_2 * 1.0) + 0.0))"
-                    ),
+                    "float(estimate.part82_tokens_row_2) * estimate.part106_tokens_row_2 / rate.clock",
                 ),
-                (
-                    "estimate.part108_tokens_row_2",
-                    (
-                        "float(estimate.part81_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part107_tokens_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part109_tokens_row_2",
-                    (
-                        "max(float(estimate.part81_tokens_row_2) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part99_tokens_row_2, 255.0), estimate.part27_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part102_tokens_row_2 - 1) *"
-                        " (0.0 + estimate.part85_tokens_row_2 + estimate.part85_tokens_row_2), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part9_tokens_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
+                ("estimate.part108_tokens_row_2", "config.stages_2 if estimate.part95_tokens_row_2 > 1 else 1"),
+                ("estimate.part109_tokens_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part110_tokens_row_2",
-                    (
-                        "0.0 + float(estimate.part82_tokens_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part102_tokens_row_2 - 1)))) +"
-                        " estimate.part40_tokens_row_2"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part97_tokens_row_2)",
                 ),
                 (
                     "estimate.part111_tokens_row_2",
-                    "log2(float(estimate.part94_tokens_row_2 * estimate.part96_tokens_row_2)) * 1.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part101_tokens_row_2)",
                 ),
-                ("estimate.part112_tokens_row_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part112_tokens_row_2",
+                    "min(estimate.part99_tokens_row_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
+                ),
+                (
+                    "estimate.part113_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part95_tokens_row_2))",
+                ),
+                (
+                    "estimate.part114_tokens_row_2",
+                    (
+                        "estimate.part113_tokens_row_2 * min(tile.t_2,"
+                        " cdiv(gpu.warp_size * estimate.part95_tokens_row_2, tile.h_2 * next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part115_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part83_tokens_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part103_tokens_row_2 *"
+                        " ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part103_tokens_row_2,"
+                        " estimate.part94_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part103_tokens_row_2,"
+                        " estimate.part104_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part104_tokens_row_2,"
+                        " cdiv(next_power_of_2(B) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103_tokens_row_2)))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part108_tokens_row_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part101_tokens_row_2 *"
+                        " (1 + (11 if want_dlog_rate else 0)) + 1 + estimate.part97_tokens_row_2 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part97_tokens_row_2,"
+                        " estimate.part92_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part92_tokens_row_2, estimate.part109_tokens_row_2) =="
+                        " estimate.part95_tokens_row_2 else estimate.part110_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part97_tokens_row_2,"
+                        " estimate.part98_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part98_tokens_row_2, estimate.part109_tokens_row_2) =="
+                        " estimate.part95_tokens_row_2 else estimate.part110_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part101_tokens_row_2,"
+                        " estimate.part100_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part100_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part111_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part101_tokens_row_2,"
+                        " estimate.part112_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part112_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part111_tokens_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + float(estimate.part101_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part114_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part96_tokens_row_2 * estimate.part102_tokens_row_2 >"
+                        " estimate.part114_tokens_row_2 else 0.0)) * 1.0 + 1.0 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part113_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part96_tokens_row_2 > estimate.part113_tokens_row_2"
+                        " else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part116_tokens_row_2",
+                    (
+                        "float(estimate.part82_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part115_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part117_tokens_row_2",
+                    (
+                        "max(float(estimate.part82_tokens_row_2) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part105_tokens_row_2, 255.0), estimate.part27_tokens_row_2), rate.threads)"
+                        " / float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part108_tokens_row_2 - 1) *"
+                        " (0.0 + estimate.part87_tokens_row_2 + estimate.part87_tokens_row_2), 0.0 *"
+                        " (0.0 + estimate.part84_tokens_row_2 * 4.0 + estimate.part84_tokens_row_2 * 4.0 + 1.0 *"
+                        " estimate.part9_tokens_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part118_tokens_row_2",
+                    (
+                        "0.0 + float(estimate.part83_tokens_row_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part108_tokens_row_2 - 1)))) +"
+                        " estimate.part40_tokens_row_2"
+                    ),
+                ),
+                ("estimate.part119_tokens_row_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -6362,46 +6476,45 @@ DESCRIPTION = runtime.Description(
                         " estimate.part11_tokens_2 + 1.0 * estimate.part9_tokens_2 * 4.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part40_tokens_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part41_tokens_2", "0.0 + 1.0 * (1.0 / estimate.part40_tokens_2)"),
-                ("estimate.part42_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part43_tokens_2", "float(estimate.part7_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part44_tokens_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                ("estimate.part40_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part41_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part42_tokens_2", "float(estimate.part7_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_tokens_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
                 (
-                    "estimate.part45_tokens_2",
+                    "estimate.part44_tokens_2",
                     (
-                        "estimate.part44_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
-                        " max(estimate.part44_tokens_2, 1.0), 0.0)"
+                        "estimate.part43_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        " max(estimate.part43_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part46_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
-                ("estimate.part47_tokens_2", "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"),
-                ("estimate.part48_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part49_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
-                ("estimate.part50_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g_2))"),
+                ("estimate.part45_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part46_tokens_2", "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"),
+                ("estimate.part47_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part48_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part49_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g_2))"),
+                (
+                    "estimate.part50_tokens_2",
+                    (
+                        "1.0 * estimate.part47_tokens_2 * estimate.part48_tokens_2 * estimate.part49_tokens_2 *"
+                        " estimate.part10_tokens_2 * 4.0"
+                    ),
+                ),
                 (
                     "estimate.part51_tokens_2",
                     (
-                        "1.0 * estimate.part48_tokens_2 * estimate.part49_tokens_2 * estimate.part50_tokens_2 *"
-                        " estimate.part10_tokens_2 * 4.0"
+                        "estimate.part48_tokens_2 * (estimate.part49_tokens_2"
+                        " if estimate.part48_tokens_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part52_tokens_2",
                     (
-                        "estimate.part49_tokens_2 * (estimate.part50_tokens_2"
-                        " if estimate.part49_tokens_2 >= float(R) else 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part53_tokens_2",
-                    (
-                        "1.0 * estimate.part48_tokens_2 * estimate.part50_tokens_2 * estimate.part10_tokens_2 *"
+                        "1.0 * estimate.part47_tokens_2 * estimate.part49_tokens_2 * estimate.part10_tokens_2 *"
                         " float(bytes_of(T))"
                     ),
                 ),
                 (
-                    "estimate.part54_tokens_2",
+                    "estimate.part53_tokens_2",
                     (
                         "gcd(16, D, stride3.readout_3, stride2.readout_3, stride3.readout_4, stride2.readout_4,"
                         " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dq if want_dq"
@@ -6409,436 +6522,465 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part55_tokens_2",
+                    "estimate.part54_tokens_2",
                     (
                         "max(0 if stride1.readout_3 == 1 and stride1.readout_4 == 1"
                         " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part54_tokens_2 if estimate.part54_tokens_2 < 16 else 1, 1)"
+                        " and D % 2 == 1 else estimate.part53_tokens_2 if estimate.part53_tokens_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
-                    "estimate.part56_tokens_2",
+                    "estimate.part55_tokens_2",
                     (
-                        "max(min(min(estimate.part55_tokens_2"
+                        "max(min(min(estimate.part54_tokens_2"
                         " if gcd(16, stride2.readout_3, stride1.readout_3, N) < 16"
                         " else gcd(16, stride2.readout_3, stride1.readout_3, N), 16, 4) if stride3.readout_3 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part55_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part54_tokens_2"
                         " if gcd(16, stride3.readout_3, stride1.readout_3, R) < 16"
                         " else gcd(16, stride3.readout_3, stride1.readout_3, R), gcd(16, R), 4)"
                         " if stride2.readout_3 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part55_tokens_2"
+                        " min(min(estimate.part54_tokens_2"
                         " if gcd(16, stride3.readout_3, stride2.readout_3, D) < 16"
                         " else gcd(16, stride3.readout_3, stride2.readout_3, D), 16, 4) if stride1.readout_3 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part57_tokens_2",
+                    "estimate.part56_tokens_2",
                     (
-                        "max(min(estimate.part56_tokens_2, tile.t_2 * tile.g_2 * tile.r_2 * tile.d_2 //"
+                        "max(min(estimate.part55_tokens_2, tile.t_2 * tile.g_2 * tile.r_2 * tile.d_2 //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part58_tokens_2",
-                    "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part57_tokens_2)))",
+                    "estimate.part57_tokens_2",
+                    "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part56_tokens_2)))",
                 ),
                 (
-                    "estimate.part59_tokens_2",
+                    "estimate.part58_tokens_2",
                     (
-                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part57_tokens_2,"
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part56_tokens_2,"
                         " tile.r_2 * tile.d_2)))"
                     ),
                 ),
                 (
-                    "estimate.part60_tokens_2",
+                    "estimate.part59_tokens_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part57_tokens_2,"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part56_tokens_2,"
                         " tile.g_2 * tile.r_2 * tile.d_2)))"
                     ),
                 ),
                 (
+                    "estimate.part60_tokens_2",
+                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part56_tokens_2, tile.d_2))",
+                ),
+                (
                     "estimate.part61_tokens_2",
-                    "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part57_tokens_2, tile.d_2))",
+                    (
+                        "estimate.part57_tokens_2 * cdiv(tile.r_2, estimate.part60_tokens_2) *"
+                        " estimate.part58_tokens_2 * estimate.part59_tokens_2"
+                    ),
                 ),
                 (
                     "estimate.part62_tokens_2",
                     (
-                        "estimate.part58_tokens_2 * cdiv(tile.r_2, estimate.part61_tokens_2) *"
-                        " estimate.part59_tokens_2 * estimate.part60_tokens_2"
-                    ),
-                ),
-                (
-                    "estimate.part63_tokens_2",
-                    (
-                        "max(min(min(estimate.part55_tokens_2"
+                        "max(min(min(estimate.part54_tokens_2"
                         " if gcd(16, stride2.readout_4, stride1.readout_4, N) < 16"
                         " else gcd(16, stride2.readout_4, stride1.readout_4, N), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part55_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part54_tokens_2"
                         " if gcd(16, stride3.readout_4, stride1.readout_4, R) < 16"
                         " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
                         " if stride2.readout_4 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part55_tokens_2"
+                        " min(min(estimate.part54_tokens_2"
                         " if gcd(16, stride3.readout_4, stride2.readout_4, D) < 16"
                         " else gcd(16, stride3.readout_4, stride2.readout_4, D), 16, 4) if stride1.readout_4 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part64_tokens_2",
+                    "estimate.part63_tokens_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part58_tokens_2 * estimate.part59_tokens_2 *"
-                        " estimate.part60_tokens_2))) + (0.0 +"
-                        " (1.0 if estimate.part56_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part62_tokens_2) +"
-                        " (1.0 if estimate.part63_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part62_tokens_2) + float(estimate.part62_tokens_2 + estimate.part62_tokens_2)"
-                        " + fitted.nest_registers * float(estimate.part62_tokens_2))"
+                        " float(max(1, estimate.part57_tokens_2 * estimate.part58_tokens_2 *"
+                        " estimate.part59_tokens_2))) + (0.0 +"
+                        " (1.0 if estimate.part55_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61_tokens_2) +"
+                        " (1.0 if estimate.part62_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61_tokens_2) + float(estimate.part61_tokens_2 + estimate.part61_tokens_2)"
+                        " + fitted.nest_registers * float(estimate.part61_tokens_2))"
                     ),
                 ),
                 (
-                    "estimate.part65_tokens_2",
+                    "estimate.part64_tokens_2",
                     (
                         "(0.0 + float(cdiv(R, tile.r_2)) *"
-                        " (0.0 + estimate.part51_tokens_2 *"
+                        " (0.0 + estimate.part50_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.readout_3 == 1 else 1.0), estimate.part52_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part52_tokens_2 >= float(stride3.readout_3) else 1.0)"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part48_tokens_2 *"
-                        " (estimate.part49_tokens_2 if estimate.part48_tokens_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51_tokens_2 *"
+                        " if stride3.readout_3 == 1 else 1.0), estimate.part51_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part51_tokens_2 >= float(stride3.readout_3) else 1.0)"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part47_tokens_2 *"
+                        " (estimate.part48_tokens_2 if estimate.part47_tokens_2 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.readout_4 == 1 else 1.0), estimate.part52_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part52_tokens_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part48_tokens_2 *"
-                        " (estimate.part49_tokens_2 if estimate.part48_tokens_2 >= float(stride2.readout_4) else 1.0)"
+                        " if stride3.readout_4 == 1 else 1.0), estimate.part51_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part51_tokens_2 >= float(stride3.readout_4) else 1.0)"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part47_tokens_2 *"
+                        " (estimate.part48_tokens_2 if estimate.part47_tokens_2 >= float(stride2.readout_4) else 1.0)"
                         " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
-                        " (estimate.part8_tokens_2 + (estimate.part53_tokens_2 *"
+                        " (estimate.part8_tokens_2 + (estimate.part52_tokens_2 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.dk == 1 else 1.0), estimate.part50_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part50_tokens_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part48_tokens_2 *"
-                        " (estimate.part50_tokens_2 if estimate.part48_tokens_2 >= float(stride2.dk) else 1.0)"
+                        " if stride3.dk == 1 else 1.0), estimate.part49_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part49_tokens_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part47_tokens_2 *"
+                        " (estimate.part49_tokens_2 if estimate.part47_tokens_2 >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part53_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (estimate.part52_tokens_2 * (1.0 + fitted.nest_store_run /"
                         " (max(max(max(1.0, estimate.part10_tokens_2 if stride3.dq == 1 else 1.0),"
-                        " estimate.part50_tokens_2 * (estimate.part10_tokens_2"
-                        " if estimate.part50_tokens_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part48_tokens_2 * (estimate.part50_tokens_2"
-                        " if estimate.part48_tokens_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " estimate.part49_tokens_2 * (estimate.part10_tokens_2"
+                        " if estimate.part49_tokens_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part47_tokens_2 * (estimate.part49_tokens_2"
+                        " if estimate.part47_tokens_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part64_tokens_2 - min(min(estimate.part64_tokens_2, 255.0),"
+                        " ((estimate.part63_tokens_2 - min(min(estimate.part63_tokens_2, 255.0),"
                         " estimate.part27_tokens_2)) * float(config.warps_2 * gpu.warp_size) *"
                         " float(max(cdiv(R, tile.r_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part66_tokens_2",
-                    "float(cdiv(estimate.part47_tokens_2, gpu.sms)) * estimate.part65_tokens_2 / rate.clock",
+                    "estimate.part65_tokens_2",
+                    "float(cdiv(estimate.part46_tokens_2, gpu.sms)) * estimate.part64_tokens_2 / rate.clock",
                 ),
-                ("estimate.part67_tokens_2", "config.stages_2 if estimate.part57_tokens_2 > 1 else 1"),
-                ("estimate.part68_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
-                ("estimate.part69_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part70_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part66_tokens_2", "config.stages_2 if estimate.part56_tokens_2 > 1 else 1"),
+                ("estimate.part67_tokens_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part68_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part69_tokens_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part71_tokens_2",
+                    "estimate.part70_tokens_2",
                     (
-                        "max(min(min(estimate.part55_tokens_2 if estimate.part68_tokens_2 < 16"
-                        " else estimate.part68_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part55_tokens_2 if estimate.part69_tokens_2 < 16"
-                        " else estimate.part69_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g_2),"
-                        " min(min(estimate.part55_tokens_2 if estimate.part70_tokens_2 < 16"
-                        " else estimate.part70_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
+                        "max(min(min(estimate.part54_tokens_2 if estimate.part67_tokens_2 < 16"
+                        " else estimate.part67_tokens_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part54_tokens_2 if estimate.part68_tokens_2 < 16"
+                        " else estimate.part68_tokens_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part54_tokens_2 if estimate.part69_tokens_2 < 16"
+                        " else estimate.part69_tokens_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part72_tokens_2", "cdiv(tile.d_2 * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
+                ("estimate.part71_tokens_2", "cdiv(tile.d_2 * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part73_tokens_2",
-                    "float(estimate.part58_tokens_2 * estimate.part59_tokens_2 * estimate.part60_tokens_2)",
+                    "estimate.part72_tokens_2",
+                    "float(estimate.part57_tokens_2 * estimate.part58_tokens_2 * estimate.part59_tokens_2)",
                 ),
-                ("estimate.part74_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
-                ("estimate.part75_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part76_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part73_tokens_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part74_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part75_tokens_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part77_tokens_2",
+                    "estimate.part76_tokens_2",
                     (
-                        "max(min(min(estimate.part55_tokens_2 if estimate.part74_tokens_2 < 16"
-                        " else estimate.part74_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part55_tokens_2 if estimate.part75_tokens_2 < 16"
-                        " else estimate.part75_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g_2),"
-                        " min(min(estimate.part55_tokens_2 if estimate.part76_tokens_2 < 16"
-                        " else estimate.part76_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                        "max(min(min(estimate.part54_tokens_2 if estimate.part73_tokens_2 < 16"
+                        " else estimate.part73_tokens_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part54_tokens_2 if estimate.part74_tokens_2 < 16"
+                        " else estimate.part74_tokens_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part54_tokens_2 if estimate.part75_tokens_2 < 16"
+                        " else estimate.part75_tokens_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part78_tokens_2", "min(tile.r_2, cdiv(gpu.warp_size * estimate.part57_tokens_2, tile.d_2))"),
+                ("estimate.part77_tokens_2", "min(tile.r_2, cdiv(gpu.warp_size * estimate.part56_tokens_2, tile.d_2))"),
+                (
+                    "estimate.part78_tokens_2",
+                    (
+                        "estimate.part72_tokens_2 * (fitted.nest_shuffle * log2(float(estimate.part77_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part60_tokens_2 > estimate.part77_tokens_2 else 0.0))"
+                        " * 1.0"
+                    ),
+                ),
                 (
                     "estimate.part79_tokens_2",
                     (
-                        "estimate.part73_tokens_2 * (fitted.nest_shuffle * log2(float(estimate.part78_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part61_tokens_2 > estimate.part78_tokens_2 else 0.0))"
-                        " * 1.0"
+                        "fitted.nest_prologue + (0.0 + float(cdiv(R, tile.r_2)) *"
+                        " (fitted.nest_issue * float(estimate.part61_tokens_2 * 6 +"
+                        " cdiv(tile.r_2, estimate.part60_tokens_2) * estimate.part58_tokens_2) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61_tokens_2, estimate.part55_tokens_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part61_tokens_2,"
+                        " estimate.part62_tokens_2)) + (0.0"
+                        " if min(estimate.part62_tokens_2,"
+                        " cdiv(tile.d_2 * tile.r_2 * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part56_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part61_tokens_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part66_tokens_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part58_tokens_2 + estimate.part59_tokens_2 + 1 + estimate.part57_tokens_2 *"
+                        " estimate.part58_tokens_2 * estimate.part59_tokens_2 * 2) +"
+                        " (estimate.part30_tokens_2 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part57_tokens_2 * estimate.part58_tokens_2 * estimate.part59_tokens_2,"
+                        " estimate.part70_tokens_2)) + (0.0"
+                        " if min(estimate.part70_tokens_2, estimate.part71_tokens_2) == estimate.part56_tokens_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part72_tokens_2)) / 1.0"
+                        " if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part57_tokens_2 * estimate.part58_tokens_2 * estimate.part59_tokens_2,"
+                        " estimate.part76_tokens_2)) + (0.0"
+                        " if min(estimate.part76_tokens_2, estimate.part71_tokens_2) == estimate.part56_tokens_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part72_tokens_2)) / 1.0"
+                        " if want_dq else 0.0)) + (0.0 + estimate.part78_tokens_2 + estimate.part78_tokens_2) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part80_tokens_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(R, tile.r_2)) *"
-                        " (fitted.nest_issue * float(estimate.part62_tokens_2 * 6 +"
-                        " cdiv(tile.r_2, estimate.part61_tokens_2) * estimate.part59_tokens_2) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62_tokens_2, estimate.part56_tokens_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part62_tokens_2,"
-                        " estimate.part63_tokens_2)) + (0.0"
-                        " if min(estimate.part63_tokens_2,"
-                        " cdiv(tile.d_2 * tile.r_2 * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size)) =="
-                        " estimate.part57_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part62_tokens_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part67_tokens_2 > 1"
-                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part59_tokens_2 + estimate.part60_tokens_2 + 1 + estimate.part58_tokens_2 *"
-                        " estimate.part59_tokens_2 * estimate.part60_tokens_2 * 2) +"
-                        " (estimate.part30_tokens_2 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part58_tokens_2 * estimate.part59_tokens_2 * estimate.part60_tokens_2,"
-                        " estimate.part71_tokens_2)) + (0.0"
-                        " if min(estimate.part71_tokens_2, estimate.part72_tokens_2) == estimate.part57_tokens_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part73_tokens_2)) / 1.0"
-                        " if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part58_tokens_2 * estimate.part59_tokens_2 * estimate.part60_tokens_2,"
-                        " estimate.part77_tokens_2)) + (0.0"
-                        " if min(estimate.part77_tokens_2, estimate.part72_tokens_2) == estimate.part57_tokens_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part73_tokens_2)) / 1.0"
-                        " if want_dq else 0.0)) + (0.0 + estimate.part79_tokens_2 + estimate.part79_tokens_2) + 0.0))"
+                        "float(cdiv(estimate.part46_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part79_tokens_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part81_tokens_2",
                     (
-                        "float(cdiv(estimate.part47_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part80_tokens_2 / rate.lanes / rate.clock"
+                        "max(float(cdiv(estimate.part46_tokens_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part63_tokens_2, 255.0), estimate.part27_tokens_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part66_tokens_2 - 1) *"
+                        " (0.0 + estimate.part50_tokens_2 + estimate.part50_tokens_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part82_tokens_2",
                     (
-                        "max(float(cdiv(estimate.part47_tokens_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part64_tokens_2, 255.0), estimate.part27_tokens_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part67_tokens_2 - 1) *"
-                        " (0.0 + estimate.part51_tokens_2 + estimate.part51_tokens_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part83_tokens_2",
-                    (
                         "0.0 + float(cdiv(R, tile.r_2)) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part67_tokens_2 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part40_tokens_2)"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_tokens_2 - 1)))) + 1.0 *"
+                        " estimate.part40_tokens_2"
                     ),
                 ),
-                ("estimate.part84_tokens_2", "float(estimate.part47_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part83_tokens_2", "float(estimate.part46_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part84_tokens_2", "float(min(B + B, B + 1) * 4)"),
                 ("estimate.part85_tokens_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
                 ("estimate.part86_tokens_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                ("estimate.part87_tokens_2", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part88_tokens_2",
-                    "float(estimate.part87_tokens_2) / float(cdiv(estimate.part87_tokens_2, tile.t_2))",
-                ),
+                ("estimate.part87_tokens_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part88_tokens_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
                     "estimate.part89_tokens_2",
-                    (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))) * estimate.part9_tokens_2 *"
-                        " estimate.part88_tokens_2 * 4.0"
-                    ),
+                    "float(estimate.part88_tokens_2) / float(cdiv(estimate.part88_tokens_2, tile.t_2))",
                 ),
-                ("estimate.part90_tokens_2", "gcd(16, B, G * R, stride2.readout_2, stride2.dt)"),
+                (
+                    "estimate.part90_tokens_2",
+                    "1.0 * estimate.part87_tokens_2 * estimate.part9_tokens_2 * estimate.part89_tokens_2 * 4.0",
+                ),
                 (
                     "estimate.part91_tokens_2",
-                    "max(estimate.part90_tokens_2 if estimate.part90_tokens_2 < 16 else 1, 1)",
+                    (
+                        "1.0 * estimate.part87_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part87_tokens_2 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
                 ),
+                ("estimate.part92_tokens_2", "gcd(16, B, G * R, stride2.readout_2, stride2.dt)"),
                 (
-                    "estimate.part92_tokens_2",
-                    "min(estimate.part91_tokens_2 if estimate.part24_tokens_2 else gcd(16, G * R), 16, 4)",
+                    "estimate.part93_tokens_2",
+                    "max(estimate.part92_tokens_2 if estimate.part92_tokens_2 < 16 else 1, 1)",
                 ),
-                ("estimate.part93_tokens_2", "min(estimate.part92_tokens_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
                 (
                     "estimate.part94_tokens_2",
+                    "min(estimate.part93_tokens_2 if estimate.part24_tokens_2 else gcd(16, G * R), 16, 4)",
+                ),
+                ("estimate.part95_tokens_2", "min(estimate.part94_tokens_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
+                (
+                    "estimate.part96_tokens_2",
                     (
-                        "max(min(min(estimate.part91_tokens_2 if gcd(16, stride1.readout_2) < 16"
+                        "max(min(min(estimate.part93_tokens_2 if gcd(16, stride1.readout_2) < 16"
                         " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part91_tokens_2 if estimate.part20_tokens_2 < 16"
+                        " min(min(estimate.part93_tokens_2 if estimate.part20_tokens_2 < 16"
                         " else estimate.part20_tokens_2, 16, 4) if stride1.readout_2 == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part95_tokens_2",
+                    "estimate.part97_tokens_2",
                     (
-                        "max(min(estimate.part94_tokens_2, min(tile.t_2 * tile.h_2 * tile.b_2, tile.b_2) //"
+                        "max(min(estimate.part96_tokens_2, min(tile.t_2 * tile.h_2 * tile.b_2, tile.b_2) //"
                         " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part96_tokens_2",
+                    "estimate.part98_tokens_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part95_tokens_2,"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part97_tokens_2,"
                         " tile.b_2)))"
                     ),
                 ),
                 (
-                    "estimate.part97_tokens_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part95_tokens_2))",
-                ),
-                (
-                    "estimate.part98_tokens_2",
-                    (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part95_tokens_2, tile.h_2 *"
-                        " tile.b_2))"
-                    ),
-                ),
-                (
                     "estimate.part99_tokens_2",
-                    (
-                        "cdiv(tile.b_2, estimate.part97_tokens_2) * estimate.part96_tokens_2 *"
-                        " cdiv(tile.t_2, estimate.part98_tokens_2)"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part97_tokens_2))",
                 ),
                 (
                     "estimate.part100_tokens_2",
                     (
-                        "max(min(min(estimate.part91_tokens_2 if gcd(16, stride1.dt) < 16"
-                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part91_tokens_2 if estimate.part22_tokens_2 < 16"
-                        " else estimate.part22_tokens_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
+                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part97_tokens_2, tile.h_2 *"
+                        " tile.b_2))"
                     ),
                 ),
                 (
                     "estimate.part101_tokens_2",
-                    "cdiv(tile.b_2, estimate.part97_tokens_2) * cdiv(tile.t_2, estimate.part98_tokens_2)",
+                    (
+                        "cdiv(tile.b_2, estimate.part99_tokens_2) * estimate.part98_tokens_2 *"
+                        " cdiv(tile.t_2, estimate.part100_tokens_2)"
+                    ),
                 ),
                 (
                     "estimate.part102_tokens_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part93_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part96_tokens_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part96_tokens_2)) +"
-                        " max(0.0 + (1.0 if estimate.part94_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part99_tokens_2) +"
-                        " (1.0 if estimate.part100_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part99_tokens_2) +"
-                        " float(estimate.part101_tokens_2 + estimate.part99_tokens_2) + fitted.nest_registers *"
-                        " float(estimate.part99_tokens_2), 0.0 + fitted.nest_registers * 1.0)"
+                        "max(min(min(estimate.part93_tokens_2 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part93_tokens_2 if estimate.part22_tokens_2 < 16"
+                        " else estimate.part22_tokens_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part103_tokens_2", "estimate.part93_tokens_2 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part104_tokens_2",
+                    "min(min(estimate.part103_tokens_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part105_tokens_2",
+                    "min(min(estimate.part103_tokens_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
+                (
+                    "estimate.part106_tokens_2",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part95_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part98_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part98_tokens_2)) +"
+                        " max(0.0 + (1.0 if estimate.part96_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part101_tokens_2) +"
+                        " (1.0 if estimate.part102_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part101_tokens_2) + float(estimate.part101_tokens_2) + fitted.nest_registers"
+                        " * float(estimate.part101_tokens_2), 0.0 +"
+                        " (1.0 if estimate.part104_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part99_tokens_2)) +"
+                        " (1.0 if estimate.part105_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part99_tokens_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part99_tokens_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part99_tokens_2)))"
                     ),
                 ),
                 (
-                    "estimate.part103_tokens_2",
+                    "estimate.part107_tokens_2",
                     (
                         "(0.0 + float(estimate.part86_tokens_2) *"
-                        " (0.0 + estimate.part89_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part88_tokens_2"
+                        " (0.0 + estimate.part90_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part89_tokens_2"
                         " if stride2.readout_2 == 1 else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part88_tokens_2 if estimate.part9_tokens_2 >= float(stride2.readout_2) else 1.0)"
-                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part89_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part88_tokens_2 if stride2.dt == 1"
+                        " (estimate.part89_tokens_2 if estimate.part9_tokens_2 >= float(stride2.readout_2) else 1.0)"
+                        " if stride1.readout_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part90_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part89_tokens_2 if stride2.dt == 1"
                         " else 1.0), estimate.part9_tokens_2 *"
-                        " (estimate.part88_tokens_2 if estimate.part9_tokens_2 >= float(stride2.dt) else 1.0)"
-                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
+                        " (estimate.part89_tokens_2 if estimate.part9_tokens_2 >= float(stride2.dt) else 1.0)"
+                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(B, tile.b_2)) *"
+                        " (0.0 + estimate.part91_tokens_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part91_tokens_2 * fitted.nest_l1_hit / 1.0) + 1.0 *"
                         " (0.0 + estimate.part12_tokens_2 * 1.0 / 1.0 +"
                         " (1.0 * estimate.part9_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part9_tokens_2"
                         " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part102_tokens_2 -"
-                        " min(min(estimate.part102_tokens_2, 255.0), estimate.part27_tokens_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part106_tokens_2 -"
+                        " min(min(estimate.part106_tokens_2, 255.0), estimate.part27_tokens_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
                         " float(max(estimate.part86_tokens_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part104_tokens_2",
-                    "float(estimate.part85_tokens_2) * estimate.part103_tokens_2 / rate.clock",
-                ),
-                ("estimate.part105_tokens_2", "config.stages_2 if estimate.part95_tokens_2 > 1 else 1"),
-                (
-                    "estimate.part106_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part96_tokens_2)",
-                ),
-                (
-                    "estimate.part107_tokens_2",
-                    "min(estimate.part92_tokens_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
-                ),
-                (
                     "estimate.part108_tokens_2",
-                    (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part95_tokens_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part95_tokens_2, tile.h_2 * tile.b_2))"
-                    ),
+                    "float(estimate.part85_tokens_2) * estimate.part107_tokens_2 / rate.clock",
                 ),
-                (
-                    "estimate.part109_tokens_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part108_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part97_tokens_2 * estimate.part98_tokens_2 >"
-                        " estimate.part108_tokens_2 else 0.0)"
-                    ),
-                ),
+                ("estimate.part109_tokens_2", "config.stages_2 if estimate.part97_tokens_2 > 1 else 1"),
                 (
                     "estimate.part110_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part86_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part101_tokens_2 * 2 + estimate.part99_tokens_2 *"
-                        " ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part99_tokens_2, estimate.part94_tokens_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part99_tokens_2,"
-                        " estimate.part100_tokens_2)) + (0.0"
-                        " if min(estimate.part100_tokens_2,"
-                        " cdiv(tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part99_tokens_2))) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part105_tokens_2 > 1 else 0.0))) +"
-                        " float(cdiv(B, tile.b_2)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part96_tokens_2 * (1 + (11 if want_dlog_rate else 0)) +"
-                        " 1) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part96_tokens_2, estimate.part93_tokens_2)) +"
-                        " (0.0 if min(estimate.part93_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part106_tokens_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part96_tokens_2, estimate.part107_tokens_2)) +"
-                        " (0.0 if min(estimate.part107_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part106_tokens_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part109_tokens_2 * 1.0 + float(estimate.part96_tokens_2) *"
-                        " estimate.part109_tokens_2 * 1.0) + 0.0))"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part99_tokens_2))",
                 ),
                 (
                     "estimate.part111_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98_tokens_2)",
+                ),
+                (
+                    "estimate.part112_tokens_2",
+                    "min(estimate.part94_tokens_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
+                ),
+                (
+                    "estimate.part113_tokens_2",
                     (
-                        "float(estimate.part85_tokens_2 * config.warps_2 * gpu.warp_size) * estimate.part110_tokens_2"
+                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part97_tokens_2)) *"
+                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part97_tokens_2, tile.h_2 * tile.b_2))"
+                    ),
+                ),
+                (
+                    "estimate.part114_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part86_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part101_tokens_2 * ((13 if want_dlog_rate else 0) + 3))"
+                        " + (0.0 + fitted.nest_access * float(cdiv(estimate.part101_tokens_2,"
+                        " estimate.part96_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part101_tokens_2, estimate.part102_tokens_2)) +"
+                        " (0.0 if min(estimate.part102_tokens_2,"
+                        " cdiv(tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part101_tokens_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part109_tokens_2 > 1 else 0.0))) +"
+                        " float(cdiv(B, tile.b_2)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.b_2, estimate.part99_tokens_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part99_tokens_2),"
+                        " estimate.part104_tokens_2)) + (0.0"
+                        " if min(estimate.part104_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part97_tokens_2 else estimate.part110_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part99_tokens_2),"
+                        " estimate.part105_tokens_2)) + (0.0"
+                        " if min(estimate.part105_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part97_tokens_2 else estimate.part110_tokens_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part98_tokens_2 * (1 + (11 if want_dlog_rate else 0)) +"
+                        " 1) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part98_tokens_2, estimate.part95_tokens_2)) +"
+                        " (0.0 if min(estimate.part95_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part111_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98_tokens_2, estimate.part112_tokens_2)) +"
+                        " (0.0 if min(estimate.part112_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part111_tokens_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.b_2, estimate.part97_tokens_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part99_tokens_2 >"
+                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part97_tokens_2)) else 0.0)) * 1.0 +"
+                        " float(estimate.part98_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part113_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part99_tokens_2 * estimate.part100_tokens_2 >"
+                        " estimate.part113_tokens_2 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part115_tokens_2",
+                    (
+                        "float(estimate.part85_tokens_2 * config.warps_2 * gpu.warp_size) * estimate.part114_tokens_2"
                         " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part112_tokens_2",
+                    "estimate.part116_tokens_2",
                     (
                         "max(float(estimate.part85_tokens_2) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part102_tokens_2, 255.0), estimate.part27_tokens_2), rate.threads) /"
+                        " min(min(estimate.part106_tokens_2, 255.0), estimate.part27_tokens_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part105_tokens_2 - 1) *"
-                        " (0.0 + estimate.part89_tokens_2 + estimate.part89_tokens_2), 0.0), 0.0 *"
+                        " max(max(max(float(estimate.part109_tokens_2 - 1) *"
+                        " (0.0 + estimate.part90_tokens_2 + estimate.part90_tokens_2), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part87_tokens_2 * 4.0 + 1.0 * estimate.part87_tokens_2 * 4.0)), 0.0 *"
                         " (0.0 + 1.0 * estimate.part9_tokens_2 * 4.0)), 1.0)), 32.0), 1.0),"
                         " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
                     ),
                 ),
                 (
-                    "estimate.part113_tokens_2",
+                    "estimate.part117_tokens_2",
                     (
                         "0.0 + float(estimate.part86_tokens_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part105_tokens_2 - 1)))) +"
-                        " float(cdiv(B, tile.b_2)) * (0.0 / estimate.part40_tokens_2) + 1.0 *"
-                        " (1.0 / estimate.part40_tokens_2)"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part109_tokens_2 - 1)))) +"
+                        " float(cdiv(B, tile.b_2)) * estimate.part40_tokens_2 + 1.0 * estimate.part40_tokens_2"
                     ),
                 ),
-                ("estimate.part114_tokens_2", "log2(float(estimate.part97_tokens_2 * estimate.part98_tokens_2)) * 1.0"),
-                ("estimate.part115_tokens_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part118_tokens_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
                 (
                     "launch.elements_row_2",
                     (
@@ -6862,330 +7004,361 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4_row_2", "float(G * R * 4)"),
                 ("estimate.part5_row_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
                 ("estimate.part6_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                ("estimate.part7_row_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
-                ("estimate.part8_row_2", "max(cdiv(N, max(B, 1)), 1)"),
-                ("estimate.part9_row_2", "float(estimate.part8_row_2) / float(cdiv(estimate.part8_row_2, tile.t_2))"),
-                ("estimate.part10_row_2", "1.0 * float(max(B, 1)) * estimate.part7_row_2 * estimate.part9_row_2 * 4.0"),
+                ("estimate.part7_row_2", "1.0 * float(max(B, 1))"),
+                ("estimate.part8_row_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                ("estimate.part9_row_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part10_row_2", "float(estimate.part9_row_2) / float(cdiv(estimate.part9_row_2, tile.t_2))"),
+                ("estimate.part11_row_2", "estimate.part7_row_2 * estimate.part8_row_2 * estimate.part10_row_2 * 4.0"),
                 (
-                    "estimate.part11_row_2",
+                    "estimate.part12_row_2",
                     (
-                        "1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_2"
-                        " if stride2.readout_2 == 1 else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.readout_2) else 1.0)"
+                        "1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2"
+                        " if stride2.readout_2 == 1 else 1.0), estimate.part8_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.readout_2) else 1.0)"
                         " if stride1.readout_2 == 1 else 1.0) * 4.0)"
                     ),
                 ),
                 (
-                    "estimate.part12_row_2",
+                    "estimate.part13_row_2",
                     (
-                        "1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_2 if stride2.dt == 1 else 1.0),"
-                        " estimate.part7_row_2 * (estimate.part9_row_2"
-                        " if estimate.part7_row_2 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0) * 4.0)"
+                        "1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part10_row_2 if stride2.dt == 1"
+                        " else 1.0), estimate.part8_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.dt) else 1.0)"
+                        " if stride1.dt == 1 else 1.0) * 4.0)"
                     ),
                 ),
                 (
-                    "estimate.part13_row_2",
-                    "1.0 * float(max(B + 1, 1)) * estimate.part7_row_2 * estimate.part9_row_2 * 4.0",
+                    "estimate.part14_row_2",
+                    "1.0 * float(max(B + 1, 1)) * estimate.part8_row_2 * estimate.part10_row_2 * 4.0",
                 ),
                 (
-                    "estimate.part14_row_2",
+                    "estimate.part15_row_2",
+                    (
+                        "estimate.part7_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
+                    ),
+                ),
+                (
+                    "estimate.part16_row_2",
                     (
                         "gcd(16, B + 1, G * R, B, stride2.readout, stride2.readout_2, stride2.dt, stride2.ddt"
                         " if want_ddt else 0)"
                     ),
                 ),
-                ("estimate.part15_row_2", "max(estimate.part14_row_2 if estimate.part14_row_2 < 16 else 1, 1)"),
-                (
-                    "estimate.part16_row_2",
-                    "min(estimate.part15_row_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
-                ),
-                ("estimate.part17_row_2", "min(estimate.part16_row_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
-                ("estimate.part18_row_2", "gcd(16, stride2.readout, G * R)"),
+                ("estimate.part17_row_2", "max(estimate.part16_row_2 if estimate.part16_row_2 < 16 else 1, 1)"),
+                ("estimate.part18_row_2", "estimate.part17_row_2 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part19_row_2",
-                    (
-                        "max(min(min(estimate.part15_row_2 if gcd(16, stride1.readout) < 16"
-                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part15_row_2 if estimate.part18_row_2 < 16"
-                        " else estimate.part18_row_2, 16, 4) if stride1.readout == 1 else 1, tile.h_2))"
-                    ),
+                    "min(min(estimate.part18_row_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
                 ),
                 (
                     "estimate.part20_row_2",
-                    (
-                        "max(min(estimate.part19_row_2, min(max(tile.t_2 * tile.h_2 * next_power_of_2(B + 1), tile.t_2"
-                        " * tile.h_2 * next_power_of_2(B)), next_power_of_2(B)) // (config.warps_2 * gpu.warp_size)),"
-                        " 1)"
-                    ),
-                ),
-                (
-                    "estimate.part21_row_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
-                        " next_power_of_2(B + 1))))"
-                    ),
-                ),
-                ("estimate.part22_row_2", "gcd(16, stride2.readout_2, G * R)"),
-                (
-                    "estimate.part23_row_2",
-                    (
-                        "max(min(min(estimate.part15_row_2 if gcd(16, stride1.readout_2) < 16"
-                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part15_row_2 if estimate.part22_row_2 < 16"
-                        " else estimate.part22_row_2, 16, 4) if stride1.readout_2 == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                ("estimate.part24_row_2", "1.0 if estimate.part23_row_2 > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part25_row_2",
                     (
                         "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
                         " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
                     ),
                 ),
+                ("estimate.part21_row_2", "gcd(16, stride2.readout, G * R)"),
                 (
-                    "estimate.part26_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part20_row_2))",
-                ),
-                (
-                    "estimate.part27_row_2",
-                    "cdiv(cdiv(max(B, 1), estimate.part25_row_2) * estimate.part25_row_2, estimate.part26_row_2)",
-                ),
-                (
-                    "estimate.part28_row_2",
+                    "estimate.part22_row_2",
                     (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2, tile.h_2 *"
-                        " next_power_of_2(B)))"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout) < 16"
+                        " else gcd(16, stride1.readout), 16, 4) if stride2.readout == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part21_row_2 < 16"
+                        " else estimate.part21_row_2, 16, 4) if stride1.readout == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
-                    "estimate.part29_row_2",
-                    "estimate.part27_row_2 * estimate.part21_row_2 * cdiv(tile.t_2, estimate.part28_row_2)",
+                    "estimate.part23_row_2",
+                    (
+                        "max(min(estimate.part22_row_2, min(max(tile.t_2 * tile.h_2 * next_power_of_2(B + 1), tile.t_2"
+                        " * tile.h_2 * next_power_of_2(B)), next_power_of_2(B)) // (config.warps_2 * gpu.warp_size)),"
+                        " 1)"
+                    ),
                 ),
-                ("estimate.part30_row_2", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part24_row_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part23_row_2))",
+                ),
+                (
+                    "estimate.part25_row_2",
+                    "cdiv(cdiv(max(B, 1), estimate.part20_row_2) * estimate.part20_row_2, estimate.part24_row_2)",
+                ),
+                (
+                    "estimate.part26_row_2",
+                    "min(min(estimate.part18_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
+                (
+                    "estimate.part27_row_2",
+                    "min(estimate.part17_row_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
+                ),
+                ("estimate.part28_row_2", "min(estimate.part27_row_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
+                (
+                    "estimate.part29_row_2",
+                    (
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part23_row_2,"
+                        " next_power_of_2(B + 1))))"
+                    ),
+                ),
+                ("estimate.part30_row_2", "gcd(16, stride2.readout_2, G * R)"),
                 (
                     "estimate.part31_row_2",
                     (
-                        "max(min(min(estimate.part15_row_2 if gcd(16, stride1.dt) < 16"
-                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part15_row_2 if estimate.part30_row_2 < 16"
-                        " else estimate.part30_row_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.readout_2) < 16"
+                        " else gcd(16, stride1.readout_2), 16, 4) if stride2.readout_2 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part30_row_2 < 16"
+                        " else estimate.part30_row_2, 16, 4) if stride1.readout_2 == 1 else 1, tile.h_2))"
                     ),
                 ),
                 ("estimate.part32_row_2", "1.0 if estimate.part31_row_2 > 1 else fitted.nest_scalar_registers"),
                 (
                     "estimate.part33_row_2",
                     (
+                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part23_row_2, tile.h_2 *"
+                        " next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part34_row_2",
+                    "estimate.part25_row_2 * estimate.part29_row_2 * cdiv(tile.t_2, estimate.part33_row_2)",
+                ),
+                ("estimate.part35_row_2", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part36_row_2",
+                    (
+                        "max(min(min(estimate.part17_row_2 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part35_row_2 < 16"
+                        " else estimate.part35_row_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part37_row_2", "1.0 if estimate.part36_row_2 > 1 else fitted.nest_scalar_registers"),
+                (
+                    "estimate.part38_row_2",
+                    (
                         "cdiv(next_power_of_2(B + 1), 8 if next_power_of_2(B + 1) >= 1024 and divides(64, B + 1)"
                         " else 4) if next_power_of_2(B + 1) >= 128 else next_power_of_2(B + 1)"
                     ),
                 ),
                 (
-                    "estimate.part34_row_2",
+                    "estimate.part39_row_2",
                     (
-                        "cdiv(cdiv(max(B + 1, 1), estimate.part33_row_2) * estimate.part33_row_2,"
-                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part20_row_2)))"
+                        "cdiv(cdiv(max(B + 1, 1), estimate.part38_row_2) * estimate.part38_row_2,"
+                        " min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B + 1), estimate.part23_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part35_row_2",
+                    "estimate.part40_row_2",
                     (
-                        "estimate.part34_row_2 * estimate.part21_row_2 *"
-                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part20_row_2,"
+                        "estimate.part39_row_2 * estimate.part29_row_2 *"
+                        " cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part23_row_2,"
                         " tile.h_2 * next_power_of_2(B + 1))))"
                     ),
                 ),
                 (
-                    "estimate.part36_row_2",
+                    "estimate.part41_row_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part17_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21_row_2) + 0.0 + fitted.nest_registers * float(estimate.part21_row_2)) +"
-                        " max(0.0 + estimate.part24_row_2 * float(estimate.part29_row_2) + estimate.part32_row_2 *"
-                        " float(estimate.part29_row_2) + float(estimate.part27_row_2 *"
-                        " cdiv(tile.t_2, estimate.part28_row_2) + estimate.part29_row_2) + fitted.nest_registers *"
-                        " float(estimate.part29_row_2), 0.0 +"
-                        " (1.0 if estimate.part19_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part35_row_2) + estimate.part24_row_2 * float(estimate.part35_row_2) +"
-                        " estimate.part32_row_2 * float(estimate.part35_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part35_row_2))"
+                        "16.0 + (0.0 + (1.0 if estimate.part19_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part25_row_2) + (1.0 if estimate.part26_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part25_row_2) +"
+                        " (1.0 if estimate.part28_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part25_row_2, estimate.part29_row_2))) +"
+                        " max(0.0 + estimate.part32_row_2 * float(estimate.part34_row_2) + estimate.part37_row_2 *"
+                        " float(estimate.part34_row_2) + float(estimate.part34_row_2) + fitted.nest_registers *"
+                        " float(estimate.part34_row_2), 0.0 +"
+                        " (1.0 if estimate.part22_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part40_row_2) + estimate.part32_row_2 * float(estimate.part40_row_2) +"
+                        " estimate.part37_row_2 * float(estimate.part40_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part40_row_2))"
                     ),
                 ),
-                ("estimate.part37_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part42_row_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
                 (
-                    "estimate.part38_row_2",
+                    "estimate.part43_row_2",
                     (
                         "(0.0 + float(estimate.part6_row_2) *"
-                        " (0.0 + estimate.part10_row_2 * estimate.part11_row_2 * 1.0 / 1.0 + estimate.part10_row_2 *"
-                        " estimate.part12_row_2 * 1.0 / 1.0) + float(estimate.part6_row_2) *"
-                        " (0.0 + estimate.part13_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part9_row_2 if stride2.readout == 1 else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.readout) else 1.0)"
-                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_row_2 *"
-                        " estimate.part11_row_2 * 1.0 / 1.0 + estimate.part13_row_2 * estimate.part12_row_2 * 1.0 /"
-                        " 1.0 + (estimate.part13_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part9_row_2 if stride2.ddt == 1 else 1.0), estimate.part7_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part7_row_2 >= float(stride2.ddt) else 1.0)"
+                        " (0.0 + estimate.part11_row_2 * estimate.part12_row_2 * 1.0 / 1.0 + estimate.part11_row_2 *"
+                        " estimate.part13_row_2 * 1.0 / 1.0) + float(estimate.part6_row_2) *"
+                        " (0.0 + estimate.part14_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part10_row_2 if stride2.readout == 1 else 1.0), estimate.part8_row_2"
+                        " * (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.readout) else 1.0)"
+                        " if stride1.readout == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_row_2 *"
+                        " estimate.part12_row_2 * 1.0 / 1.0 + estimate.part14_row_2 * estimate.part13_row_2 * 1.0 /"
+                        " 1.0 + (estimate.part14_row_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part10_row_2 if stride2.ddt == 1 else 1.0), estimate.part8_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part8_row_2 >= float(stride2.ddt) else 1.0)"
                         " if stride1.ddt == 1 else 1.0) * 4.0)) if want_ddt else 0.0)) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part7_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7_row_2 if stride1.log_rate == 1"
+                        " (0.0 + estimate.part15_row_2 * (fitted.nest_l1_hit"
+                        " if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part15_row_2 * fitted.nest_l1_hit / 1.0 + 1.0 * estimate.part8_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8_row_2 if stride1.log_rate == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part7_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7_row_2 if stride1.dlog_rate == 1"
+                        " (1.0 * estimate.part8_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part8_row_2 if stride1.dlog_rate == 1"
                         " else 1.0) * 4.0)) if want_dlog_rate else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part36_row_2 - min(min(estimate.part36_row_2, 255.0), estimate.part37_row_2)) *"
+                        " ((estimate.part41_row_2 - min(min(estimate.part41_row_2, 255.0), estimate.part42_row_2)) *"
                         " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part6_row_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part39_row_2", "float(estimate.part5_row_2) * estimate.part38_row_2 / rate.clock"),
+                ("estimate.part44_row_2", "float(estimate.part5_row_2) * estimate.part43_row_2 / rate.clock"),
                 (
-                    "estimate.part40_row_2",
+                    "estimate.part45_row_2",
                     "cdiv(next_power_of_2(B) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part41_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_row_2)",
+                    "estimate.part46_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part34_row_2)",
                 ),
-                ("estimate.part42_row_2", "config.stages_2 if estimate.part20_row_2 > 1 else 1"),
+                ("estimate.part47_row_2", "config.stages_2 if estimate.part23_row_2 > 1 else 1"),
                 (
-                    "estimate.part43_row_2",
+                    "estimate.part48_row_2",
                     "cdiv(next_power_of_2(B + 1) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
-                    "estimate.part44_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part35_row_2)",
+                    "estimate.part49_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part40_row_2)",
                 ),
-                ("estimate.part45_row_2", "gcd(16, stride1.ddt if want_ddt else 0)"),
-                ("estimate.part46_row_2", "gcd(16, stride2.ddt if want_ddt else 0, G * R)"),
-                (
-                    "estimate.part47_row_2",
-                    (
-                        "max(min(min(estimate.part15_row_2 if estimate.part45_row_2 < 16"
-                        " else estimate.part45_row_2, 16, 4) if stride2.ddt == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part15_row_2 if estimate.part46_row_2 < 16"
-                        " else estimate.part46_row_2, 16, 4) if stride1.ddt == 1 else 1, tile.h_2))"
-                    ),
-                ),
-                (
-                    "estimate.part48_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_row_2)",
-                ),
-                ("estimate.part49_row_2", "min(estimate.part16_row_2 if stride1.dlog_rate == 1 else 1, tile.h_2)"),
-                (
-                    "estimate.part50_row_2",
-                    (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part20_row_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part20_row_2, tile.h_2 * next_power_of_2(B)))"
-                    ),
-                ),
-                (
-                    "estimate.part51_row_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part50_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part26_row_2 * estimate.part28_row_2 >"
-                        " estimate.part50_row_2 else 0.0)"
-                    ),
-                ),
+                ("estimate.part50_row_2", "gcd(16, stride1.ddt if want_ddt else 0)"),
+                ("estimate.part51_row_2", "gcd(16, stride2.ddt if want_ddt else 0, G * R)"),
                 (
                     "estimate.part52_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part27_row_2 * cdiv(tile.t_2, estimate.part28_row_2) * 2"
-                        " + estimate.part29_row_2 * ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part23_row_2)) +"
-                        " (0.0 if min(estimate.part23_row_2, estimate.part40_row_2) == 0 else estimate.part41_row_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part31_row_2)) +"
-                        " (0.0 if min(estimate.part31_row_2, estimate.part40_row_2) == 0 else estimate.part41_row_2))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part42_row_2 > 1 else 0.0))) +"
-                        " float(estimate.part6_row_2) * (fitted.nest_issue *"
-                        " float(estimate.part35_row_2 * ((13 if want_ddt else 0) + 4)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part19_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part23_row_2)) +"
-                        " (0.0 if min(estimate.part23_row_2, estimate.part43_row_2) == 0 else estimate.part44_row_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part31_row_2)) +"
-                        " (0.0 if min(estimate.part31_row_2, estimate.part43_row_2) == 0 else estimate.part44_row_2))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part35_row_2, estimate.part47_row_2)) +"
-                        " (0.0 if min(estimate.part47_row_2, estimate.part43_row_2) == 0 else estimate.part44_row_2))"
-                        " / 1.0 if want_ddt else 0.0)) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part42_row_2 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * float(estimate.part21_row_2 *"
-                        " (9 + (3 if want_dlog_rate else 0)) + 1 + estimate.part34_row_2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part21_row_2, estimate.part17_row_2)) +"
-                        " (0.0 if min(estimate.part17_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part48_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part21_row_2, estimate.part49_row_2)) +"
-                        " (0.0 if min(estimate.part49_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part48_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part51_row_2 * 1.0 + float(estimate.part21_row_2) *"
-                        " estimate.part51_row_2 * 1.0) + 0.0))"
+                        "max(min(min(estimate.part17_row_2 if estimate.part50_row_2 < 16"
+                        " else estimate.part50_row_2, 16, 4) if stride2.ddt == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part17_row_2 if estimate.part51_row_2 < 16"
+                        " else estimate.part51_row_2, 16, 4) if stride1.ddt == 1 else 1, tile.h_2))"
+                    ),
+                ),
+                ("estimate.part53_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part54_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_row_2)",
+                ),
+                (
+                    "estimate.part55_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_row_2)",
+                ),
+                ("estimate.part56_row_2", "min(estimate.part27_row_2 if stride1.dlog_rate == 1 else 1, tile.h_2)"),
+                ("estimate.part57_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part23_row_2))"),
+                (
+                    "estimate.part58_row_2",
+                    (
+                        "estimate.part57_row_2 * min(tile.t_2,"
+                        " cdiv(gpu.warp_size * estimate.part23_row_2, tile.h_2 * next_power_of_2(B)))"
                     ),
                 ),
                 (
-                    "estimate.part53_row_2",
+                    "estimate.part59_row_2",
                     (
-                        "float(estimate.part5_row_2 * config.warps_2 * gpu.warp_size) * estimate.part52_row_2 /"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part34_row_2 * ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part31_row_2)) +"
+                        " (0.0 if min(estimate.part31_row_2, estimate.part45_row_2) == 0 else estimate.part46_row_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part34_row_2, estimate.part36_row_2)) +"
+                        " (0.0 if min(estimate.part36_row_2, estimate.part45_row_2) == 0 else estimate.part46_row_2))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part47_row_2 > 1 else 0.0))) +"
+                        " float(estimate.part6_row_2) * (fitted.nest_issue *"
+                        " float(estimate.part40_row_2 * ((13 if want_ddt else 0) + 4)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part40_row_2, estimate.part22_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part40_row_2, estimate.part31_row_2)) +"
+                        " (0.0 if min(estimate.part31_row_2, estimate.part48_row_2) == 0 else estimate.part49_row_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part40_row_2, estimate.part36_row_2)) +"
+                        " (0.0 if min(estimate.part36_row_2, estimate.part48_row_2) == 0 else estimate.part49_row_2))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part40_row_2, estimate.part52_row_2)) +"
+                        " (0.0 if min(estimate.part52_row_2, estimate.part48_row_2) == 0 else estimate.part49_row_2))"
+                        " / 1.0 if want_ddt else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part47_row_2 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(estimate.part29_row_2 *"
+                        " (9 + (3 if want_dlog_rate else 0)) + 1 + estimate.part25_row_2 * 7 + estimate.part39_row_2)"
+                        " + (0.0 + (fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part19_row_2)) +"
+                        " (0.0 if min(estimate.part19_row_2, estimate.part53_row_2) == estimate.part23_row_2"
+                        " else estimate.part54_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25_row_2, estimate.part26_row_2)) +"
+                        " (0.0 if min(estimate.part26_row_2, estimate.part53_row_2) == estimate.part23_row_2"
+                        " else estimate.part54_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part28_row_2)) +"
+                        " (0.0 if min(estimate.part28_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part55_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part29_row_2, estimate.part56_row_2)) +"
+                        " (0.0 if min(estimate.part56_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part55_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + float(estimate.part29_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part58_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part24_row_2 * estimate.part33_row_2 >"
+                        " estimate.part58_row_2 else 0.0)) * 1.0 + 1.0 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part24_row_2 > estimate.part57_row_2 else 0.0)) * 1.0)"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part60_row_2",
+                    (
+                        "float(estimate.part5_row_2 * config.warps_2 * gpu.warp_size) * estimate.part59_row_2 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part54_row_2", "1.0 + log(float(max(B, 1))) / 2.0"),
+                ("estimate.part61_row_2", "1.0 + log(float(max(B, 1))) / 2.0"),
                 (
-                    "estimate.part55_row_2",
+                    "estimate.part62_row_2",
                     (
                         "max(float(estimate.part5_row_2) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part36_row_2, 255.0), estimate.part37_row_2), rate.threads) /"
+                        " min(min(estimate.part41_row_2, 255.0), estimate.part42_row_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part42_row_2 - 1) *"
-                        " (0.0 + estimate.part10_row_2 + estimate.part10_row_2), float(estimate.part42_row_2 - 1) *"
-                        " (0.0 + estimate.part13_row_2 + estimate.part13_row_2 + estimate.part13_row_2)), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part7_row_2 * 4.0)), 1.0)), 32.0), 1.0), estimate.part54_row_2)"
+                        " max(max(max(float(estimate.part47_row_2 - 1) *"
+                        " (0.0 + estimate.part11_row_2 + estimate.part11_row_2), float(estimate.part47_row_2 - 1) *"
+                        " (0.0 + estimate.part14_row_2 + estimate.part14_row_2 + estimate.part14_row_2)), 0.0 *"
+                        " (0.0 + estimate.part7_row_2 * 4.0 + estimate.part7_row_2 * 4.0 + 1.0 * estimate.part8_row_2"
+                        " * 4.0)), 1.0)), 32.0), 1.0), estimate.part61_row_2)"
                     ),
                 ),
-                (
-                    "estimate.part56_row_2",
-                    (
-                        "float(estimate.part6_row_2) * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part42_row_2 - 1))))"
-                    ),
-                ),
-                ("estimate.part57_row_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                (
-                    "estimate.part58_row_2",
-                    "0.0 + estimate.part56_row_2 + estimate.part56_row_2 + 1.0 * (1.0 / estimate.part57_row_2)",
-                ),
-                ("estimate.part59_row_2", "log2(float(estimate.part26_row_2 * estimate.part28_row_2)) * 1.0"),
-                ("estimate.part60_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part61_row_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part62_row_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
                 (
                     "estimate.part63_row_2",
-                    "estimate.part62_row_2 * max(1.0 - estimate.part2_row_2 / max(estimate.part62_row_2, 1.0), 0.0)",
+                    (
+                        "float(estimate.part6_row_2) * (2.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part47_row_2 - 1))))"
+                    ),
                 ),
-                ("estimate.part64_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part64_row_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
                     "estimate.part65_row_2",
+                    "0.0 + estimate.part63_row_2 + estimate.part63_row_2 + 1.0 * (1.0 / estimate.part64_row_2)",
+                ),
+                ("estimate.part66_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part67_row_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part68_row_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                (
+                    "estimate.part69_row_2",
+                    "estimate.part68_row_2 * max(1.0 - estimate.part2_row_2 / max(estimate.part68_row_2, 1.0), 0.0)",
+                ),
+                ("estimate.part70_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part71_row_2",
                     "tiles(G, tile.g_2) * tiles(D, tile.d_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)",
                 ),
-                ("estimate.part66_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part67_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g_2))"),
+                ("estimate.part72_row_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part73_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g_2))"),
                 (
-                    "estimate.part68_row_2",
+                    "estimate.part74_row_2",
                     (
-                        "1.0 * estimate.part66_row_2 * float(max(R, 1)) * estimate.part67_row_2 * estimate.part9_row_2"
-                        " * 4.0"
+                        "1.0 * estimate.part72_row_2 * float(max(R, 1)) * estimate.part73_row_2 *"
+                        " estimate.part10_row_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part69_row_2",
-                    "float(max(R, 1)) * (estimate.part67_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
+                    "estimate.part75_row_2",
+                    "float(max(R, 1)) * (estimate.part73_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
                 ),
                 (
-                    "estimate.part70_row_2",
-                    "1.0 * estimate.part66_row_2 * estimate.part67_row_2 * estimate.part9_row_2 * float(bytes_of(T))",
+                    "estimate.part76_row_2",
+                    "1.0 * estimate.part72_row_2 * estimate.part73_row_2 * estimate.part10_row_2 * float(bytes_of(T))",
                 ),
                 (
-                    "estimate.part71_row_2",
+                    "estimate.part77_row_2",
                     (
                         "gcd(16, D, stride3.readout_3, stride2.readout_3, stride3.readout_4, stride2.readout_4,"
                         " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dq if want_dq"
@@ -7193,227 +7366,228 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part72_row_2",
+                    "estimate.part78_row_2",
                     (
                         "max(0 if stride1.readout_3 == 1 and stride1.readout_4 == 1"
                         " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
-                        " and D % 2 == 1 else estimate.part71_row_2 if estimate.part71_row_2 < 16 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part73_row_2",
-                    (
-                        "max(min(min(estimate.part72_row_2 if gcd(16, stride2.readout_3, stride1.readout_3) < 16"
-                        " else gcd(16, stride2.readout_3, stride1.readout_3), 16, 4) if stride3.readout_3 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part72_row_2"
-                        " if gcd(16, stride3.readout_3, stride1.readout_3, R) < 16"
-                        " else gcd(16, stride3.readout_3, stride1.readout_3, R), gcd(16, R), 4)"
-                        " if stride2.readout_3 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part72_row_2 if gcd(16, stride3.readout_3, stride2.readout_3, D) < 16"
-                        " else gcd(16, stride3.readout_3, stride2.readout_3, D), 16, 4) if stride1.readout_3 == 1"
-                        " else 1, tile.d_2))"
-                    ),
-                ),
-                (
-                    "estimate.part74_row_2",
-                    (
-                        "max(min(estimate.part73_row_2, tile.t_2 * tile.g_2 * next_power_of_2(R) * tile.d_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part75_row_2",
-                    "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part74_row_2)))",
-                ),
-                (
-                    "estimate.part76_row_2",
-                    "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part74_row_2, tile.d_2))",
-                ),
-                (
-                    "estimate.part77_row_2",
-                    (
-                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part74_row_2,"
-                        " next_power_of_2(R) * tile.d_2)))"
-                    ),
-                ),
-                (
-                    "estimate.part78_row_2",
-                    (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part74_row_2,"
-                        " tile.g_2 * next_power_of_2(R) * tile.d_2)))"
+                        " and D % 2 == 1 else estimate.part77_row_2 if estimate.part77_row_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part79_row_2",
                     (
-                        "estimate.part75_row_2 * cdiv(next_power_of_2(R), estimate.part76_row_2) *"
-                        " estimate.part77_row_2 * estimate.part78_row_2"
+                        "max(min(min(estimate.part78_row_2 if gcd(16, stride2.readout_3, stride1.readout_3) < 16"
+                        " else gcd(16, stride2.readout_3, stride1.readout_3), 16, 4) if stride3.readout_3 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part78_row_2"
+                        " if gcd(16, stride3.readout_3, stride1.readout_3, R) < 16"
+                        " else gcd(16, stride3.readout_3, stride1.readout_3, R), gcd(16, R), 4)"
+                        " if stride2.readout_3 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part78_row_2 if gcd(16, stride3.readout_3, stride2.readout_3, D) < 16"
+                        " else gcd(16, stride3.readout_3, stride2.readout_3, D), 16, 4) if stride1.readout_3 == 1"
+                        " else 1, tile.d_2))"
                     ),
                 ),
                 (
                     "estimate.part80_row_2",
                     (
-                        "max(min(min(estimate.part72_row_2 if gcd(16, stride2.readout_4, stride1.readout_4) < 16"
+                        "max(min(estimate.part79_row_2, tile.t_2 * tile.g_2 * next_power_of_2(R) * tile.d_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part81_row_2",
+                    "cdiv(tile.d_2, min(config.warps_2 * gpu.warp_size, cdiv(tile.d_2, estimate.part80_row_2)))",
+                ),
+                (
+                    "estimate.part82_row_2",
+                    "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part80_row_2, tile.d_2))",
+                ),
+                (
+                    "estimate.part83_row_2",
+                    (
+                        "cdiv(tile.g_2, min(tile.g_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part80_row_2,"
+                        " next_power_of_2(R) * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part84_row_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part80_row_2,"
+                        " tile.g_2 * next_power_of_2(R) * tile.d_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part85_row_2",
+                    (
+                        "estimate.part81_row_2 * cdiv(next_power_of_2(R), estimate.part82_row_2) *"
+                        " estimate.part83_row_2 * estimate.part84_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part86_row_2",
+                    (
+                        "max(min(min(estimate.part78_row_2 if gcd(16, stride2.readout_4, stride1.readout_4) < 16"
                         " else gcd(16, stride2.readout_4, stride1.readout_4), 16, 4) if stride3.readout_4 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part72_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part78_row_2"
                         " if gcd(16, stride3.readout_4, stride1.readout_4, R) < 16"
                         " else gcd(16, stride3.readout_4, stride1.readout_4, R), gcd(16, R), 4)"
                         " if stride2.readout_4 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part72_row_2 if gcd(16, stride3.readout_4, stride2.readout_4, D) < 16"
+                        " min(min(estimate.part78_row_2 if gcd(16, stride3.readout_4, stride2.readout_4, D) < 16"
                         " else gcd(16, stride3.readout_4, stride2.readout_4, D), 16, 4) if stride1.readout_4 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
                 (
-                    "estimate.part81_row_2",
+                    "estimate.part87_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part73_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part79_row_2) + (1.0 if estimate.part80_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part79_row_2) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part79_row_2, estimate.part75_row_2 *"
-                        " estimate.part77_row_2 * estimate.part78_row_2)))"
+                        " (0.0 + (1.0 if estimate.part79_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part85_row_2) + (1.0 if estimate.part86_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part85_row_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part85_row_2, estimate.part81_row_2 *"
+                        " estimate.part83_row_2 * estimate.part84_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part82_row_2",
+                    "estimate.part88_row_2",
                     (
                         "(0.0 + float(cdiv(estimate.part6_row_2, split.t_2)) *"
-                        " (0.0 + estimate.part68_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part9_row_2 if stride3.readout_3 == 1 else 1.0),"
-                        " estimate.part69_row_2 * (estimate.part9_row_2"
-                        " if estimate.part69_row_2 >= float(stride3.readout_3) else 1.0)"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part66_row_2 *"
-                        " (float(max(R, 1)) if estimate.part66_row_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part68_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_2"
-                        " if stride3.readout_4 == 1 else 1.0), estimate.part69_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part69_row_2 >= float(stride3.readout_4) else 1.0)"
-                        " if stride2.readout_4 == 1 else 1.0), estimate.part66_row_2 *"
-                        " (float(max(R, 1)) if estimate.part66_row_2 >= float(stride2.readout_4) else 1.0)"
+                        " (0.0 + estimate.part74_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10_row_2 if stride3.readout_3 == 1 else 1.0),"
+                        " estimate.part75_row_2 * (estimate.part10_row_2"
+                        " if estimate.part75_row_2 >= float(stride3.readout_3) else 1.0)"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part72_row_2 *"
+                        " (float(max(R, 1)) if estimate.part72_row_2 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part74_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_row_2"
+                        " if stride3.readout_4 == 1 else 1.0), estimate.part75_row_2 *"
+                        " (estimate.part10_row_2 if estimate.part75_row_2 >= float(stride3.readout_4) else 1.0)"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part72_row_2 *"
+                        " (float(max(R, 1)) if estimate.part72_row_2 >= float(stride2.readout_4) else 1.0)"
                         " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part70_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part9_row_2 if stride3.dk == 1 else 1.0), estimate.part67_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part67_row_2 >= float(stride3.dk) else 1.0)"
-                        " if stride2.dk == 1 else 1.0), estimate.part66_row_2 *"
-                        " (estimate.part67_row_2 if estimate.part66_row_2 >= float(stride2.dk) else 1.0)"
+                        " (estimate.part76_row_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part10_row_2 if stride3.dk == 1 else 1.0), estimate.part73_row_2"
+                        " * (estimate.part10_row_2 if estimate.part73_row_2 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part72_row_2 *"
+                        " (estimate.part73_row_2 if estimate.part72_row_2 >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part70_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part9_row_2 if stride3.dq == 1 else 1.0), estimate.part67_row_2 *"
-                        " (estimate.part9_row_2 if estimate.part67_row_2 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part66_row_2 *"
-                        " (estimate.part67_row_2 if estimate.part66_row_2 >= float(stride2.dq) else 1.0)"
+                        " (estimate.part76_row_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part10_row_2 if stride3.dq == 1 else 1.0), estimate.part73_row_2"
+                        " * (estimate.part10_row_2 if estimate.part73_row_2 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part72_row_2 *"
+                        " (estimate.part73_row_2 if estimate.part72_row_2 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part81_row_2 -"
-                        " min(min(estimate.part81_row_2, 255.0), estimate.part37_row_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part87_row_2 -"
+                        " min(min(estimate.part87_row_2, 255.0), estimate.part42_row_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
                         " float(max(cdiv(estimate.part6_row_2, split.t_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part83_row_2",
-                    "float(cdiv(estimate.part65_row_2, gpu.sms)) * estimate.part82_row_2 / rate.clock",
-                ),
-                ("estimate.part84_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part85_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part86_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
-                (
-                    "estimate.part87_row_2",
-                    (
-                        "max(min(min(estimate.part72_row_2 if estimate.part84_row_2 < 16"
-                        " else estimate.part84_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part72_row_2 if estimate.part85_row_2 < 16"
-                        " else estimate.part85_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g_2),"
-                        " min(min(estimate.part72_row_2 if estimate.part86_row_2 < 16"
-                        " else estimate.part86_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
-                    ),
-                ),
-                ("estimate.part88_row_2", "cdiv(tile.d_2 * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
-                (
                     "estimate.part89_row_2",
-                    "float(estimate.part75_row_2 * estimate.part77_row_2 * estimate.part78_row_2)",
+                    "float(cdiv(estimate.part71_row_2, gpu.sms)) * estimate.part88_row_2 / rate.clock",
                 ),
-                ("estimate.part90_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part91_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part92_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part90_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part91_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part92_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
                     "estimate.part93_row_2",
                     (
-                        "max(min(min(estimate.part72_row_2 if estimate.part90_row_2 < 16"
-                        " else estimate.part90_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part72_row_2 if estimate.part91_row_2 < 16"
-                        " else estimate.part91_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g_2),"
-                        " min(min(estimate.part72_row_2 if estimate.part92_row_2 < 16"
-                        " else estimate.part92_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
+                        "max(min(min(estimate.part78_row_2 if estimate.part90_row_2 < 16"
+                        " else estimate.part90_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part78_row_2 if estimate.part91_row_2 < 16"
+                        " else estimate.part91_row_2, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part78_row_2 if estimate.part92_row_2 < 16"
+                        " else estimate.part92_row_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
                     ),
                 ),
-                (
-                    "estimate.part94_row_2",
-                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part74_row_2, tile.d_2))",
-                ),
+                ("estimate.part94_row_2", "cdiv(tile.d_2 * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part95_row_2",
-                    (
-                        "estimate.part89_row_2 * (fitted.nest_shuffle * log2(float(estimate.part94_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part76_row_2 > estimate.part94_row_2 else 0.0)) * 1.0"
-                    ),
+                    "float(estimate.part81_row_2 * estimate.part83_row_2 * estimate.part84_row_2)",
                 ),
-                ("estimate.part96_row_2", "config.stages_2 if estimate.part74_row_2 > 1 else 1"),
-                (
-                    "estimate.part97_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part6_row_2, split.t_2)) *"
-                        " (fitted.nest_issue * float(estimate.part75_row_2 * estimate.part77_row_2 *"
-                        " estimate.part78_row_2 * 2 + estimate.part79_row_2 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part79_row_2, estimate.part73_row_2)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part79_row_2, estimate.part80_row_2)) +"
-                        " (0.0 if min(estimate.part80_row_2,"
-                        " cdiv(tile.d_2 * next_power_of_2(R) * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part74_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part79_row_2))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part75_row_2 * estimate.part77_row_2 *"
-                        " estimate.part78_row_2, estimate.part87_row_2)) +"
-                        " (0.0 if min(estimate.part87_row_2, estimate.part88_row_2) == estimate.part74_row_2"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part89_row_2)) / 1.0"
-                        " if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part75_row_2 * estimate.part77_row_2 * estimate.part78_row_2,"
-                        " estimate.part93_row_2)) + (0.0 if min(estimate.part93_row_2, estimate.part88_row_2) =="
-                        " estimate.part74_row_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " estimate.part89_row_2)) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + estimate.part95_row_2 + estimate.part95_row_2) +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part96_row_2 > 1 else 0.0)))"
-                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part77_row_2 +"
-                        " cdiv(next_power_of_2(R), estimate.part76_row_2) * estimate.part77_row_2) + 0.0 + 0.0 + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part98_row_2",
-                    (
-                        "float(cdiv(estimate.part65_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part97_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
+                ("estimate.part96_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part97_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part98_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
                     "estimate.part99_row_2",
                     (
-                        "max(float(cdiv(estimate.part65_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part81_row_2, 255.0), estimate.part37_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part96_row_2 - 1) *"
-                        " (0.0 + estimate.part68_row_2 + estimate.part68_row_2), 0.0), 1.0)), 32.0), 1.0),"
-                        " estimate.part54_row_2)"
+                        "max(min(min(estimate.part78_row_2 if estimate.part96_row_2 < 16"
+                        " else estimate.part96_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part78_row_2 if estimate.part97_row_2 < 16"
+                        " else estimate.part97_row_2, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g_2),"
+                        " min(min(estimate.part78_row_2 if estimate.part98_row_2 < 16"
+                        " else estimate.part98_row_2, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
                     "estimate.part100_row_2",
+                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part80_row_2, tile.d_2))",
+                ),
+                (
+                    "estimate.part101_row_2",
                     (
-                        "0.0 + float(cdiv(estimate.part6_row_2, split.t_2)) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part96_row_2 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part57_row_2)"
+                        "estimate.part95_row_2 * (fitted.nest_shuffle * log2(float(estimate.part100_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part82_row_2 > estimate.part100_row_2 else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part101_row_2", "float(estimate.part65_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part102_row_2", "config.stages_2 if estimate.part80_row_2 > 1 else 1"),
+                (
+                    "estimate.part103_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(estimate.part6_row_2, split.t_2)) *"
+                        " (fitted.nest_issue * float(estimate.part81_row_2 * estimate.part83_row_2 *"
+                        " estimate.part84_row_2 * 2 + estimate.part85_row_2 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85_row_2, estimate.part79_row_2)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part85_row_2, estimate.part86_row_2)) +"
+                        " (0.0 if min(estimate.part86_row_2,"
+                        " cdiv(tile.d_2 * next_power_of_2(R) * tile.g_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part80_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part85_row_2))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part81_row_2 * estimate.part83_row_2 *"
+                        " estimate.part84_row_2, estimate.part93_row_2)) +"
+                        " (0.0 if min(estimate.part93_row_2, estimate.part94_row_2) == estimate.part80_row_2"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part95_row_2)) / 1.0"
+                        " if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part81_row_2 * estimate.part83_row_2 * estimate.part84_row_2,"
+                        " estimate.part99_row_2)) + (0.0 if min(estimate.part99_row_2, estimate.part94_row_2) =="
+                        " estimate.part80_row_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part95_row_2)) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + estimate.part101_row_2 + estimate.part101_row_2) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part102_row_2 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(1 + estimate.part83_row_2 + cdiv(next_power_of_2(R), estimate.part82_row_2) *"
+                        " estimate.part83_row_2) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part104_row_2",
+                    (
+                        "float(cdiv(estimate.part71_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part103_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part105_row_2",
+                    (
+                        "max(float(cdiv(estimate.part71_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part87_row_2, 255.0), estimate.part42_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part102_row_2 - 1) *"
+                        " (0.0 + estimate.part74_row_2 + estimate.part74_row_2), 0.0), 1.0)), 32.0), 1.0),"
+                        " estimate.part61_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part106_row_2",
+                    (
+                        "0.0 + float(cdiv(estimate.part6_row_2, split.t_2)) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part102_row_2 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part64_row_2)"
+                    ),
+                ),
+                ("estimate.part107_row_2", "float(estimate.part71_row_2) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -7878,6 +8052,7 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
                         ),
                         "config.overlap_2",
+                        "cdiv(next_power_of_2(B), 16)",
                         "cdiv(tile.h_2, 16)",
                         "tile.t_2",
                         "config.stages_2",
@@ -8053,8 +8228,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.h_2, G * R)",
                         "config.overlap_2",
                         "cdiv(tile.h_2, 16)",
-                        "tile.t_2",
+                        "cdiv(tile.b_2, 16)",
                         "tile.b_2",
+                        "tile.t_2",
                         "divides(tile.b_2, B)",
                         "config.stages_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
@@ -8134,6 +8310,7 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
                         ),
                         "config.overlap_2",
+                        "cdiv(next_power_of_2(B), 16)",
                         "cdiv(tile.h_2, 16)",
                         "tile.t_2",
                         "config.stages_2",
@@ -8199,7 +8376,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="be5b276d8a73",
+            digest="d41f7ed852c9",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -8430,16 +8607,18 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part45_tokens_row_2 *"
                 " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part45_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part45_tokens_row_2 + estimate.part46_tokens_row_2 +"
-                " (0.0 + (estimate.part46_tokens_row_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part70_tokens_row_2, estimate.part77_tokens_row_2,"
-                " (estimate.part78_tokens_row_2 * (estimate.part79_tokens_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part80_tokens_row_2 + estimate.part80_tokens_row_2)) *"
-                " fitted.nest_shuffle_latency + estimate.part76_tokens_row_2 * estimate.part43_tokens_row_2 +"
-                " estimate.part69_tokens_row_2) + max(estimate.part78_tokens_row_2 * estimate.part79_tokens_row_2 -"
-                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81_tokens_row_2) +"
-                " fitted.nest_not_overlapped * (estimate.part70_tokens_row_2 + estimate.part77_tokens_row_2 +"
-                " estimate.part81_tokens_row_2) if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_row'"
+                " estimate.part45_tokens_row_2 + estimate.part46_tokens_row_2 *"
+                " max(1.0 - estimate.part3_tokens_row_2 / max(estimate.part46_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part47_tokens_row_2 + (0.0 + (estimate.part47_tokens_row_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part76_tokens_row_2, estimate.part85_tokens_row_2,"
+                " (estimate.part86_tokens_row_2 * (estimate.part87_tokens_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part64_tokens_row_2 * estimate.part70_tokens_row_2)) * 1.0 +"
+                " log2(float(estimate.part64_tokens_row_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part84_tokens_row_2 * estimate.part43_tokens_row_2 + estimate.part75_tokens_row_2) +"
+                " max(estimate.part86_tokens_row_2 * estimate.part87_tokens_row_2 - 1.0, 0.0) * fitted.nest_queueing)"
+                " / rate.clock, estimate.part88_tokens_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part76_tokens_row_2 + estimate.part85_tokens_row_2 + estimate.part88_tokens_row_2)"
+                " if want_dlog_rate else 0.0) if config.variant_2 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part3_tokens_2 + estimate.part3_tokens_2 +"
                 " estimate.part4_tokens_2 + (0.0 + (estimate.part5_tokens_2 if want_dk else 0.0) +"
@@ -8455,15 +8634,17 @@ DESCRIPTION = runtime.Description(
                 " or want_dq else 0.0) + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part48_tokens_2 *"
                 " max(1.0 - estimate.part2_tokens_2 / max(estimate.part48_tokens_2, 1.0), 0.0) +"
-                " estimate.part48_tokens_2 + estimate.part49_tokens_2 +"
-                " (0.0 + (estimate.part49_tokens_2 if want_dlog_rate else 0.0))) / rate.memory,"
-                " estimate.part72_tokens_2, estimate.part79_tokens_2,"
-                " (estimate.part80_tokens_2 * (estimate.part81_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part82_tokens_2 + estimate.part82_tokens_2)) *"
-                " fitted.nest_shuffle_latency + estimate.part78_tokens_2 * estimate.part46_tokens_2 +"
-                " estimate.part71_tokens_2) + max(estimate.part80_tokens_2 * estimate.part81_tokens_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part83_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part72_tokens_2 + estimate.part79_tokens_2 + estimate.part83_tokens_2)"
+                " estimate.part48_tokens_2 + estimate.part49_tokens_2 *"
+                " max(1.0 - estimate.part2_tokens_2 / max(estimate.part49_tokens_2, 1.0), 0.0) +"
+                " estimate.part50_tokens_2 + (0.0 + (estimate.part50_tokens_2 if want_dlog_rate else 0.0))) /"
+                " rate.memory, estimate.part77_tokens_2, estimate.part84_tokens_2,"
+                " (estimate.part85_tokens_2 * (estimate.part86_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part67_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part67_tokens_2 * estimate.part68_tokens_2)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part83_tokens_2 * estimate.part46_tokens_2 +"
+                " estimate.part76_tokens_2) + max(estimate.part85_tokens_2 * estimate.part86_tokens_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part87_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part77_tokens_2 + estimate.part84_tokens_2 + estimate.part87_tokens_2)"
                 " if want_dlog_rate else 0.0))"
             ),
             terms=(
@@ -8910,230 +9091,265 @@ DESCRIPTION = runtime.Description(
                     "float(estimate.part6_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("estimate.part45_tokens_row_2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part46_tokens_row_2", "float(G * R * 4)"),
-                ("estimate.part47_tokens_row_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
-                ("estimate.part48_tokens_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                ("estimate.part49_tokens_row_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
-                ("estimate.part50_tokens_row_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part46_tokens_row_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part47_tokens_row_2", "float(G * R * 4)"),
+                ("estimate.part48_tokens_row_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
+                ("estimate.part49_tokens_row_2", "cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                ("estimate.part50_tokens_row_2", "1.0 * float(max(B, 1))"),
+                ("estimate.part51_tokens_row_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                ("estimate.part52_tokens_row_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part51_tokens_row_2",
-                    "float(estimate.part50_tokens_row_2) / float(cdiv(estimate.part50_tokens_row_2, tile.t_2))",
+                    "estimate.part53_tokens_row_2",
+                    "float(estimate.part52_tokens_row_2) / float(cdiv(estimate.part52_tokens_row_2, tile.t_2))",
                 ),
-                (
-                    "estimate.part52_tokens_row_2",
-                    "1.0 * float(max(B, 1)) * estimate.part49_tokens_row_2 * estimate.part51_tokens_row_2 * 4.0",
-                ),
-                ("estimate.part53_tokens_row_2", "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"),
                 (
                     "estimate.part54_tokens_row_2",
-                    "max(estimate.part53_tokens_row_2 if estimate.part53_tokens_row_2 < 16 else 1, 1)",
+                    "estimate.part50_tokens_row_2 * estimate.part51_tokens_row_2 * estimate.part53_tokens_row_2 * 4.0",
                 ),
                 (
                     "estimate.part55_tokens_row_2",
-                    "min(estimate.part54_tokens_row_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
-                ),
-                (
-                    "estimate.part56_tokens_row_2",
-                    "min(estimate.part55_tokens_row_2 if stride1.log_rate == 1 else 1, tile.h_2)",
-                ),
-                ("estimate.part57_tokens_row_2", "gcd(16, stride2.readout_9, G * R)"),
-                (
-                    "estimate.part58_tokens_row_2",
                     (
-                        "max(min(min(estimate.part54_tokens_row_2 if gcd(16, stride1.readout_9) < 16"
-                        " else gcd(16, stride1.readout_9), 16, 4) if stride2.readout_9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part54_tokens_row_2 if estimate.part57_tokens_row_2 < 16"
-                        " else estimate.part57_tokens_row_2, 16, 4) if stride1.readout_9 == 1 else 1, tile.h_2))"
+                        "estimate.part50_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, float(max(B, 1)) if stride1.cu == 1 else 1.0) * 4.0))"
                     ),
                 ),
+                ("estimate.part56_tokens_row_2", "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"),
+                (
+                    "estimate.part57_tokens_row_2",
+                    "max(estimate.part56_tokens_row_2 if estimate.part56_tokens_row_2 < 16 else 1, 1)",
+                ),
+                ("estimate.part58_tokens_row_2", "estimate.part57_tokens_row_2 if gcd(16, B) < 16 else gcd(16, B)"),
                 (
                     "estimate.part59_tokens_row_2",
                     (
-                        "max(min(estimate.part58_tokens_row_2,"
-                        " min(tile.t_2 * tile.h_2 * next_power_of_2(B), next_power_of_2(B)) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "min(min(estimate.part58_tokens_row_2, gcd(16, 1), 4) if stride1.cu == 1"
+                        " else 1, next_power_of_2(B))"
                     ),
                 ),
                 (
                     "estimate.part60_tokens_row_2",
                     (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part59_tokens_row_2, next_power_of_2(B))))"
-                    ),
-                ),
-                (
-                    "estimate.part61_tokens_row_2",
-                    (
                         "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
                         " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
                     ),
                 ),
+                ("estimate.part61_tokens_row_2", "gcd(16, stride2.readout_9, G * R)"),
                 (
                     "estimate.part62_tokens_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part59_tokens_row_2))",
+                    (
+                        "max(min(min(estimate.part57_tokens_row_2 if gcd(16, stride1.readout_9) < 16"
+                        " else gcd(16, stride1.readout_9), 16, 4) if stride2.readout_9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part57_tokens_row_2 if estimate.part61_tokens_row_2 < 16"
+                        " else estimate.part61_tokens_row_2, 16, 4) if stride1.readout_9 == 1 else 1, tile.h_2))"
+                    ),
                 ),
                 (
                     "estimate.part63_tokens_row_2",
                     (
-                        "cdiv(cdiv(max(B, 1), estimate.part61_tokens_row_2) * estimate.part61_tokens_row_2,"
-                        " estimate.part62_tokens_row_2)"
+                        "max(min(estimate.part62_tokens_row_2,"
+                        " min(tile.t_2 * tile.h_2 * next_power_of_2(B), next_power_of_2(B)) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part64_tokens_row_2",
-                    (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part59_tokens_row_2, tile.h_2 *"
-                        " next_power_of_2(B)))"
-                    ),
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part63_tokens_row_2))",
                 ),
                 (
                     "estimate.part65_tokens_row_2",
                     (
-                        "estimate.part63_tokens_row_2 * estimate.part60_tokens_row_2 *"
-                        " cdiv(tile.t_2, estimate.part64_tokens_row_2)"
+                        "cdiv(cdiv(max(B, 1), estimate.part60_tokens_row_2) * estimate.part60_tokens_row_2,"
+                        " estimate.part64_tokens_row_2)"
                     ),
                 ),
-                ("estimate.part66_tokens_row_2", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part66_tokens_row_2",
+                    "min(min(estimate.part58_tokens_row_2, 16, 4) if stride1.cu == 1 else 1, next_power_of_2(B))",
+                ),
                 (
                     "estimate.part67_tokens_row_2",
-                    (
-                        "max(min(min(estimate.part54_tokens_row_2 if gcd(16, stride1.dt) < 16"
-                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part54_tokens_row_2 if estimate.part66_tokens_row_2 < 16"
-                        " else estimate.part66_tokens_row_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
-                    ),
+                    "min(estimate.part57_tokens_row_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
                 ),
                 (
                     "estimate.part68_tokens_row_2",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part56_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60_tokens_row_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part60_tokens_row_2)) +"
-                        " (0.0 + (1.0 if estimate.part58_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65_tokens_row_2) +"
-                        " (1.0 if estimate.part67_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65_tokens_row_2) +"
-                        " float(estimate.part63_tokens_row_2 * cdiv(tile.t_2, estimate.part64_tokens_row_2) +"
-                        " estimate.part65_tokens_row_2) + fitted.nest_registers * float(estimate.part65_tokens_row_2))"
-                    ),
+                    "min(estimate.part67_tokens_row_2 if stride1.log_rate == 1 else 1, tile.h_2)",
                 ),
                 (
                     "estimate.part69_tokens_row_2",
                     (
-                        "(0.0 + float(estimate.part48_tokens_row_2) *"
-                        " (0.0 + estimate.part52_tokens_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride2.readout_9 == 1 else 1.0), estimate.part49_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part49_tokens_row_2 >= float(stride2.readout_9)"
-                        " else 1.0) if stride1.readout_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part52_tokens_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part51_tokens_row_2 if stride2.dt == 1 else 1.0),"
-                        " estimate.part49_tokens_row_2 * (estimate.part51_tokens_row_2"
-                        " if estimate.part49_tokens_row_2 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0)"
-                        " * 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part49_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49_tokens_row_2"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part49_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part49_tokens_row_2"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part68_tokens_row_2 -"
-                        " min(min(estimate.part68_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part48_tokens_row_2, 1)))) /"
-                        " fitted.nest_sm_bytes"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part63_tokens_row_2, next_power_of_2(B))))"
                     ),
                 ),
                 (
                     "estimate.part70_tokens_row_2",
-                    "float(estimate.part47_tokens_row_2) * estimate.part69_tokens_row_2 / rate.clock",
+                    (
+                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part63_tokens_row_2, tile.h_2 *"
+                        " next_power_of_2(B)))"
+                    ),
                 ),
-                ("estimate.part71_tokens_row_2", "config.stages_2 if estimate.part59_tokens_row_2 > 1 else 1"),
                 (
-                    "estimate.part72_tokens_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60_tokens_row_2)",
+                    "estimate.part71_tokens_row_2",
+                    (
+                        "estimate.part65_tokens_row_2 * estimate.part69_tokens_row_2 *"
+                        " cdiv(tile.t_2, estimate.part70_tokens_row_2)"
+                    ),
                 ),
+                ("estimate.part72_tokens_row_2", "gcd(16, stride2.dt, G * R)"),
                 (
                     "estimate.part73_tokens_row_2",
-                    "min(estimate.part55_tokens_row_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
+                    (
+                        "max(min(min(estimate.part57_tokens_row_2 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part57_tokens_row_2 if estimate.part72_tokens_row_2 < 16"
+                        " else estimate.part72_tokens_row_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
+                    ),
                 ),
                 (
                     "estimate.part74_tokens_row_2",
                     (
-                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part59_tokens_row_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part59_tokens_row_2, tile.h_2 *"
-                        " next_power_of_2(B)))"
+                        "16.0 + (0.0 + (1.0 if estimate.part59_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_2) +"
+                        " (1.0 if estimate.part66_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_2) +"
+                        " (1.0 if estimate.part68_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_row_2) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part65_tokens_row_2, estimate.part69_tokens_row_2))) +"
+                        " (0.0 + (1.0 if estimate.part62_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71_tokens_row_2) +"
+                        " (1.0 if estimate.part73_tokens_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part71_tokens_row_2) + float(estimate.part71_tokens_row_2) +"
+                        " fitted.nest_registers * float(estimate.part71_tokens_row_2))"
                     ),
                 ),
                 (
                     "estimate.part75_tokens_row_2",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part74_tokens_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part62_tokens_row_2 * estimate.part64_tokens_row_2 >"
-                        " estimate.part74_tokens_row_2 else 0.0)"
+                        "(0.0 + float(estimate.part49_tokens_row_2) *"
+                        " (0.0 + estimate.part54_tokens_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part53_tokens_row_2"
+                        " if stride2.readout_9 == 1 else 1.0), estimate.part51_tokens_row_2 *"
+                        " (estimate.part53_tokens_row_2 if estimate.part51_tokens_row_2 >= float(stride2.readout_9)"
+                        " else 1.0) if stride1.readout_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part54_tokens_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part53_tokens_row_2 if stride2.dt == 1 else 1.0),"
+                        " estimate.part51_tokens_row_2 * (estimate.part53_tokens_row_2"
+                        " if estimate.part51_tokens_row_2 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0)"
+                        " * 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + estimate.part55_tokens_row_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part55_tokens_row_2 * fitted.nest_l1_hit / 1.0 + 1.0 *"
+                        " estimate.part51_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part51_tokens_row_2"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part51_tokens_row_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part51_tokens_row_2"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part74_tokens_row_2 -"
+                        " min(min(estimate.part74_tokens_row_2, 255.0), estimate.part24_tokens_row_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part49_tokens_row_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part76_tokens_row_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part48_tokens_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part63_tokens_row_2 *"
-                        " cdiv(tile.t_2, estimate.part64_tokens_row_2) * 2 + estimate.part65_tokens_row_2 *"
-                        " ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2,"
-                        " estimate.part58_tokens_row_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2,"
-                        " estimate.part67_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part67_tokens_row_2,"
-                        " cdiv(next_power_of_2(B) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_2)))"
-                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part71_tokens_row_2 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part60_tokens_row_2 *"
-                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60_tokens_row_2,"
-                        " estimate.part56_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part56_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) =="
-                        " 0 else estimate.part72_tokens_row_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part60_tokens_row_2,"
-                        " estimate.part73_tokens_row_2)) +"
-                        " (0.0 if min(estimate.part73_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) =="
-                        " 0 else estimate.part72_tokens_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part75_tokens_row_2 * 1.0 + float(estimate.part60_tokens_row_2) *"
-                        " estimate.part75_tokens_row_2 * 1.0) + 0.0))"
-                    ),
+                    "float(estimate.part48_tokens_row_2) * estimate.part75_tokens_row_2 / rate.clock",
                 ),
-                (
-                    "estimate.part77_tokens_row_2",
-                    (
-                        "float(estimate.part47_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part76_tokens_row_2 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_row_2",
-                    (
-                        "max(float(estimate.part47_tokens_row_2) /"
-                        " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part68_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part71_tokens_row_2 - 1) *"
-                        " (0.0 + estimate.part52_tokens_row_2 + estimate.part52_tokens_row_2), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part49_tokens_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(B, 1))) / 2.0)"
-                    ),
-                ),
+                ("estimate.part77_tokens_row_2", "config.stages_2 if estimate.part63_tokens_row_2 > 1 else 1"),
+                ("estimate.part78_tokens_row_2", "cdiv(next_power_of_2(B), config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part79_tokens_row_2",
-                    (
-                        "0.0 + float(estimate.part48_tokens_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part71_tokens_row_2 - 1)))) +"
-                        " estimate.part42_tokens_row_2"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_2)",
                 ),
                 (
                     "estimate.part80_tokens_row_2",
-                    "log2(float(estimate.part62_tokens_row_2 * estimate.part64_tokens_row_2)) * 1.0",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69_tokens_row_2)",
                 ),
-                ("estimate.part81_tokens_row_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part81_tokens_row_2",
+                    "min(estimate.part67_tokens_row_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
+                ),
+                (
+                    "estimate.part82_tokens_row_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part63_tokens_row_2))",
+                ),
+                (
+                    "estimate.part83_tokens_row_2",
+                    (
+                        "estimate.part82_tokens_row_2 * min(tile.t_2,"
+                        " cdiv(gpu.warp_size * estimate.part63_tokens_row_2, tile.h_2 * next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_row_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part49_tokens_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part71_tokens_row_2 *"
+                        " ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part71_tokens_row_2,"
+                        " estimate.part62_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part71_tokens_row_2,"
+                        " estimate.part73_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part73_tokens_row_2,"
+                        " cdiv(next_power_of_2(B) * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part71_tokens_row_2)))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part77_tokens_row_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part69_tokens_row_2 *"
+                        " (1 + (11 if want_dlog_rate else 0)) + 1 + estimate.part65_tokens_row_2 * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2,"
+                        " estimate.part59_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part59_tokens_row_2, estimate.part78_tokens_row_2) =="
+                        " estimate.part63_tokens_row_2 else estimate.part79_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_2,"
+                        " estimate.part66_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part66_tokens_row_2, estimate.part78_tokens_row_2) =="
+                        " estimate.part63_tokens_row_2 else estimate.part79_tokens_row_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part69_tokens_row_2,"
+                        " estimate.part68_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part68_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) =="
+                        " 0 else estimate.part80_tokens_row_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69_tokens_row_2,"
+                        " estimate.part81_tokens_row_2)) +"
+                        " (0.0 if min(estimate.part81_tokens_row_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) =="
+                        " 0 else estimate.part80_tokens_row_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + float(estimate.part69_tokens_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part83_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part64_tokens_row_2 * estimate.part70_tokens_row_2 >"
+                        " estimate.part83_tokens_row_2 else 0.0)) * 1.0 + 1.0 *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part82_tokens_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part64_tokens_row_2 > estimate.part82_tokens_row_2"
+                        " else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part85_tokens_row_2",
+                    (
+                        "float(estimate.part48_tokens_row_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part84_tokens_row_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part86_tokens_row_2",
+                    (
+                        "max(float(estimate.part48_tokens_row_2) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part74_tokens_row_2, 255.0), estimate.part24_tokens_row_2), rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part77_tokens_row_2 - 1) *"
+                        " (0.0 + estimate.part54_tokens_row_2 + estimate.part54_tokens_row_2), 0.0 *"
+                        " (0.0 + estimate.part50_tokens_row_2 * 4.0 + estimate.part50_tokens_row_2 * 4.0 + 1.0 *"
+                        " estimate.part51_tokens_row_2 * 4.0)), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_row_2",
+                    (
+                        "0.0 + float(estimate.part49_tokens_row_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part77_tokens_row_2 - 1)))) +"
+                        " estimate.part42_tokens_row_2"
+                    ),
+                ),
+                ("estimate.part88_tokens_row_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
@@ -9444,222 +9660,252 @@ DESCRIPTION = runtime.Description(
                         " (0.0 + estimate.part11_tokens_2 + estimate.part11_tokens_2), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part44_tokens_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part44_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 (
                     "estimate.part45_tokens_2",
                     (
                         "0.0 + float(cdiv(R, tile.r_2)) *"
                         " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_2 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part44_tokens_2)"
+                        " estimate.part44_tokens_2"
                     ),
                 ),
                 ("estimate.part46_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 ("estimate.part47_tokens_2", "float(estimate.part6_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part48_tokens_2", "float(min(G * R * N, N * G * R) * 4)"),
-                ("estimate.part49_tokens_2", "float(G * R * 4)"),
-                ("estimate.part50_tokens_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
-                ("estimate.part51_tokens_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
-                ("estimate.part52_tokens_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
-                ("estimate.part53_tokens_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part49_tokens_2", "float(min(B + B, B + 1) * 4)"),
+                ("estimate.part50_tokens_2", "float(G * R * 4)"),
+                ("estimate.part51_tokens_2", "cdiv(tiles(G * R, tile.h_2), gpu.sms)"),
+                ("estimate.part52_tokens_2", "cdiv(B, tile.b_2) * cdiv(cdiv(N, max(B, 1)), tile.t_2)"),
+                ("estimate.part53_tokens_2", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))"),
+                ("estimate.part54_tokens_2", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_2))"),
+                ("estimate.part55_tokens_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part54_tokens_2",
-                    "float(estimate.part53_tokens_2) / float(cdiv(estimate.part53_tokens_2, tile.t_2))",
+                    "estimate.part56_tokens_2",
+                    "float(estimate.part55_tokens_2) / float(cdiv(estimate.part55_tokens_2, tile.t_2))",
                 ),
-                (
-                    "estimate.part55_tokens_2",
-                    (
-                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_2))) * estimate.part52_tokens_2 *"
-                        " estimate.part54_tokens_2 * 4.0"
-                    ),
-                ),
-                ("estimate.part56_tokens_2", "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"),
                 (
                     "estimate.part57_tokens_2",
-                    "max(estimate.part56_tokens_2 if estimate.part56_tokens_2 < 16 else 1, 1)",
+                    "1.0 * estimate.part53_tokens_2 * estimate.part54_tokens_2 * estimate.part56_tokens_2 * 4.0",
                 ),
                 (
                     "estimate.part58_tokens_2",
-                    "min(estimate.part57_tokens_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
+                    (
+                        "1.0 * estimate.part53_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part53_tokens_2 if stride1.cu == 1"
+                        " else 1.0) * 4.0))"
+                    ),
                 ),
-                ("estimate.part59_tokens_2", "min(estimate.part58_tokens_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
-                ("estimate.part60_tokens_2", "gcd(16, stride2.readout_9, G * R)"),
+                ("estimate.part59_tokens_2", "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"),
+                (
+                    "estimate.part60_tokens_2",
+                    "max(estimate.part59_tokens_2 if estimate.part59_tokens_2 < 16 else 1, 1)",
+                ),
                 (
                     "estimate.part61_tokens_2",
-                    (
-                        "max(min(min(estimate.part57_tokens_2 if gcd(16, stride1.readout_9) < 16"
-                        " else gcd(16, stride1.readout_9), 16, 4) if stride2.readout_9 == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part57_tokens_2 if estimate.part60_tokens_2 < 16"
-                        " else estimate.part60_tokens_2, 16, 4) if stride1.readout_9 == 1 else 1, tile.h_2))"
-                    ),
+                    "min(estimate.part60_tokens_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
                 ),
-                (
-                    "estimate.part62_tokens_2",
-                    (
-                        "max(min(estimate.part61_tokens_2, min(tile.t_2 * tile.h_2 * tile.b_2, tile.b_2) //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
-                    "estimate.part63_tokens_2",
-                    (
-                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part62_tokens_2,"
-                        " tile.b_2)))"
-                    ),
-                ),
+                ("estimate.part62_tokens_2", "min(estimate.part61_tokens_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
+                ("estimate.part63_tokens_2", "gcd(16, stride2.readout_9, G * R)"),
                 (
                     "estimate.part64_tokens_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part62_tokens_2))",
+                    (
+                        "max(min(min(estimate.part60_tokens_2 if gcd(16, stride1.readout_9) < 16"
+                        " else gcd(16, stride1.readout_9), 16, 4) if stride2.readout_9 == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part60_tokens_2 if estimate.part63_tokens_2 < 16"
+                        " else estimate.part63_tokens_2, 16, 4) if stride1.readout_9 == 1 else 1, tile.h_2))"
+                    ),
                 ),
                 (
                     "estimate.part65_tokens_2",
                     (
-                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part62_tokens_2, tile.h_2 *"
-                        " tile.b_2))"
+                        "max(min(estimate.part64_tokens_2, min(tile.t_2 * tile.h_2 * tile.b_2, tile.b_2) //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part66_tokens_2",
                     (
-                        "cdiv(tile.b_2, estimate.part64_tokens_2) * estimate.part63_tokens_2 *"
-                        " cdiv(tile.t_2, estimate.part65_tokens_2)"
+                        "cdiv(tile.h_2, min(tile.h_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part65_tokens_2,"
+                        " tile.b_2)))"
                     ),
                 ),
-                ("estimate.part67_tokens_2", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part67_tokens_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.b_2, estimate.part65_tokens_2))",
+                ),
                 (
                     "estimate.part68_tokens_2",
                     (
-                        "max(min(min(estimate.part57_tokens_2 if gcd(16, stride1.dt) < 16"
-                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part57_tokens_2 if estimate.part67_tokens_2 < 16"
-                        " else estimate.part67_tokens_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
+                        "min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part65_tokens_2, tile.h_2 *"
+                        " tile.b_2))"
                     ),
                 ),
                 (
                     "estimate.part69_tokens_2",
-                    "cdiv(tile.b_2, estimate.part64_tokens_2) * cdiv(tile.t_2, estimate.part65_tokens_2)",
-                ),
-                (
-                    "estimate.part70_tokens_2",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part59_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part63_tokens_2) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part63_tokens_2)) +"
-                        " max(0.0 + (1.0 if estimate.part61_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66_tokens_2) +"
-                        " (1.0 if estimate.part68_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66_tokens_2) + float(estimate.part69_tokens_2 + estimate.part66_tokens_2)"
-                        " + fitted.nest_registers * float(estimate.part66_tokens_2), 0.0 + fitted.nest_registers * 1.0)"
+                        "cdiv(tile.b_2, estimate.part67_tokens_2) * estimate.part66_tokens_2 *"
+                        " cdiv(tile.t_2, estimate.part68_tokens_2)"
                     ),
                 ),
+                ("estimate.part70_tokens_2", "gcd(16, stride2.dt, G * R)"),
                 (
                     "estimate.part71_tokens_2",
                     (
-                        "(0.0 + float(estimate.part51_tokens_2) *"
-                        " (0.0 + estimate.part55_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_2"
-                        " if stride2.readout_9 == 1 else 1.0), estimate.part52_tokens_2 *"
-                        " (estimate.part54_tokens_2 if estimate.part52_tokens_2 >= float(stride2.readout_9) else 1.0)"
-                        " if stride1.readout_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_2 if stride2.dt == 1"
-                        " else 1.0), estimate.part52_tokens_2 *"
-                        " (estimate.part54_tokens_2 if estimate.part52_tokens_2 >= float(stride2.dt) else 1.0)"
-                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part52_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part52_tokens_2"
-                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part52_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part52_tokens_2"
-                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part70_tokens_2 -"
-                        " min(min(estimate.part70_tokens_2, 255.0), estimate.part25_tokens_2)) *"
-                        " float(config.warps_2 * gpu.warp_size) *"
-                        " float(max(estimate.part51_tokens_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
+                        "max(min(min(estimate.part60_tokens_2 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part60_tokens_2 if estimate.part70_tokens_2 < 16"
+                        " else estimate.part70_tokens_2, 16, 4) if stride1.dt == 1 else 1, tile.h_2))"
                     ),
                 ),
-                ("estimate.part72_tokens_2", "float(estimate.part50_tokens_2) * estimate.part71_tokens_2 / rate.clock"),
-                ("estimate.part73_tokens_2", "config.stages_2 if estimate.part62_tokens_2 > 1 else 1"),
+                ("estimate.part72_tokens_2", "estimate.part60_tokens_2 if gcd(16, B) < 16 else gcd(16, B)"),
+                (
+                    "estimate.part73_tokens_2",
+                    "min(min(estimate.part72_tokens_2, gcd(16, 1), 4) if stride1.cu == 1 else 1, tile.b_2)",
+                ),
                 (
                     "estimate.part74_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63_tokens_2)",
+                    "min(min(estimate.part72_tokens_2, 16, 4) if stride1.cu == 1 else 1, tile.b_2)",
                 ),
                 (
                     "estimate.part75_tokens_2",
-                    "min(estimate.part58_tokens_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part62_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66_tokens_2) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part66_tokens_2)) +"
+                        " max(0.0 + (1.0 if estimate.part64_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_2) +"
+                        " (1.0 if estimate.part71_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69_tokens_2) + float(estimate.part69_tokens_2) + fitted.nest_registers *"
+                        " float(estimate.part69_tokens_2), 0.0 +"
+                        " (1.0 if estimate.part73_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part67_tokens_2)) +"
+                        " (1.0 if estimate.part74_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.b_2, estimate.part67_tokens_2)) +"
+                        " float(cdiv(tile.b_2, estimate.part67_tokens_2)) + fitted.nest_registers *"
+                        " float(cdiv(tile.b_2, estimate.part67_tokens_2)))"
+                    ),
                 ),
                 (
                     "estimate.part76_tokens_2",
                     (
-                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part62_tokens_2)) *"
-                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part62_tokens_2, tile.h_2 * tile.b_2))"
+                        "(0.0 + float(estimate.part52_tokens_2) *"
+                        " (0.0 + estimate.part57_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56_tokens_2"
+                        " if stride2.readout_9 == 1 else 1.0), estimate.part54_tokens_2 *"
+                        " (estimate.part56_tokens_2 if estimate.part54_tokens_2 >= float(stride2.readout_9) else 1.0)"
+                        " if stride1.readout_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part57_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part56_tokens_2 if stride2.dt == 1"
+                        " else 1.0), estimate.part54_tokens_2 *"
+                        " (estimate.part56_tokens_2 if estimate.part54_tokens_2 >= float(stride2.dt) else 1.0)"
+                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(cdiv(B, tile.b_2)) *"
+                        " (0.0 + estimate.part58_tokens_2 *"
+                        " (fitted.nest_l1_hit if float(min(B, B + 1) * 4) <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part58_tokens_2 * fitted.nest_l1_hit / 1.0) + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part54_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part54_tokens_2"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part54_tokens_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part54_tokens_2"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part75_tokens_2 -"
+                        " min(min(estimate.part75_tokens_2, 255.0), estimate.part25_tokens_2)) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(estimate.part52_tokens_2, cdiv(B, tile.b_2), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part77_tokens_2",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part76_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part64_tokens_2 * estimate.part65_tokens_2 >"
-                        " estimate.part76_tokens_2 else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part78_tokens_2",
-                    (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part51_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part69_tokens_2 * 2 + estimate.part66_tokens_2 *"
-                        " ((13 if want_dlog_rate else 0) + 3)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part66_tokens_2, estimate.part61_tokens_2))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part66_tokens_2,"
-                        " estimate.part68_tokens_2)) + (0.0"
-                        " if min(estimate.part68_tokens_2,"
-                        " cdiv(tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66_tokens_2))) /"
-                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 2.0 if estimate.part73_tokens_2 > 1 else 0.0))) +"
-                        " float(cdiv(B, tile.b_2)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
-                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part63_tokens_2 * (1 + (11 if want_dlog_rate else 0)) +"
-                        " 1) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part63_tokens_2, estimate.part59_tokens_2)) +"
-                        " (0.0 if min(estimate.part59_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part74_tokens_2)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part63_tokens_2, estimate.part75_tokens_2)) +"
-                        " (0.0 if min(estimate.part75_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else estimate.part74_tokens_2)) / 1.0 if want_dlog_rate else 0.0)) +"
-                        " (0.0 + 1.0 * estimate.part77_tokens_2 * 1.0 + float(estimate.part63_tokens_2) *"
-                        " estimate.part77_tokens_2 * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part77_tokens_2", "float(estimate.part51_tokens_2) * estimate.part76_tokens_2 / rate.clock"),
+                ("estimate.part78_tokens_2", "config.stages_2 if estimate.part65_tokens_2 > 1 else 1"),
                 (
                     "estimate.part79_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.b_2, estimate.part67_tokens_2))",
+                ),
+                (
+                    "estimate.part80_tokens_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66_tokens_2)",
+                ),
+                (
+                    "estimate.part81_tokens_2",
+                    "min(estimate.part61_tokens_2 if stride1.dlog_rate == 1 else 1, tile.h_2)",
+                ),
+                (
+                    "estimate.part82_tokens_2",
                     (
-                        "float(estimate.part50_tokens_2 * config.warps_2 * gpu.warp_size) * estimate.part78_tokens_2 /"
+                        "min(gpu.warp_size, cdiv(tile.b_2, estimate.part65_tokens_2)) *"
+                        " min(tile.t_2, cdiv(gpu.warp_size * estimate.part65_tokens_2, tile.h_2 * tile.b_2))"
+                    ),
+                ),
+                (
+                    "estimate.part83_tokens_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part52_tokens_2) *"
+                        " (fitted.nest_issue * float(estimate.part69_tokens_2 * ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part69_tokens_2, estimate.part64_tokens_2))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part69_tokens_2,"
+                        " estimate.part71_tokens_2)) + (0.0"
+                        " if min(estimate.part71_tokens_2,"
+                        " cdiv(tile.b_2 * tile.h_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part69_tokens_2))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part78_tokens_2 > 1 else 0.0))) +"
+                        " float(cdiv(B, tile.b_2)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.b_2, estimate.part67_tokens_2) * 7) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part67_tokens_2),"
+                        " estimate.part73_tokens_2)) + (0.0"
+                        " if min(estimate.part73_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part65_tokens_2 else estimate.part79_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.b_2, estimate.part67_tokens_2),"
+                        " estimate.part74_tokens_2)) + (0.0"
+                        " if min(estimate.part74_tokens_2, cdiv(tile.b_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part65_tokens_2 else estimate.part79_tokens_2)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part66_tokens_2 * (1 + (11 if want_dlog_rate else 0)) +"
+                        " 1) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part66_tokens_2, estimate.part62_tokens_2)) +"
+                        " (0.0 if min(estimate.part62_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part80_tokens_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part66_tokens_2, estimate.part81_tokens_2)) +"
+                        " (0.0 if min(estimate.part81_tokens_2, cdiv(tile.h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part80_tokens_2)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.b_2, estimate.part65_tokens_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part67_tokens_2 >"
+                        " min(gpu.warp_size, cdiv(tile.b_2, estimate.part65_tokens_2)) else 0.0)) * 1.0 +"
+                        " float(estimate.part66_tokens_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part82_tokens_2)) +"
+                        " (fitted.nest_across_warps if estimate.part67_tokens_2 * estimate.part68_tokens_2 >"
+                        " estimate.part82_tokens_2 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part84_tokens_2",
+                    (
+                        "float(estimate.part51_tokens_2 * config.warps_2 * gpu.warp_size) * estimate.part83_tokens_2 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part80_tokens_2",
+                    "estimate.part85_tokens_2",
                     (
-                        "max(float(estimate.part50_tokens_2) /"
+                        "max(float(estimate.part51_tokens_2) /"
                         " max(min(min(min(rate.registers /"
-                        " min(min(estimate.part70_tokens_2, 255.0), estimate.part25_tokens_2), rate.threads) /"
+                        " min(min(estimate.part75_tokens_2, 255.0), estimate.part25_tokens_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part73_tokens_2 - 1) *"
-                        " (0.0 + estimate.part55_tokens_2 + estimate.part55_tokens_2), 0.0), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part52_tokens_2 * 4.0)), 1.0)), 32.0), 1.0),"
+                        " max(max(max(float(estimate.part78_tokens_2 - 1) *"
+                        " (0.0 + estimate.part57_tokens_2 + estimate.part57_tokens_2), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part53_tokens_2 * 4.0 + 1.0 * estimate.part53_tokens_2 * 4.0)), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part54_tokens_2 * 4.0)), 1.0)), 32.0), 1.0),"
                         " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
                     ),
                 ),
                 (
-                    "estimate.part81_tokens_2",
+                    "estimate.part86_tokens_2",
                     (
-                        "0.0 + float(estimate.part51_tokens_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part73_tokens_2 - 1)))) +"
-                        " float(cdiv(B, tile.b_2)) * (0.0 / estimate.part44_tokens_2) + 1.0 *"
-                        " (1.0 / estimate.part44_tokens_2)"
+                        "0.0 + float(estimate.part52_tokens_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part78_tokens_2 - 1)))) +"
+                        " float(cdiv(B, tile.b_2)) * estimate.part44_tokens_2 + 1.0 * estimate.part44_tokens_2"
                     ),
                 ),
-                ("estimate.part82_tokens_2", "log2(float(estimate.part64_tokens_2 * estimate.part65_tokens_2)) * 1.0"),
-                ("estimate.part83_tokens_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part87_tokens_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
                 ("scan.plan", "2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
@@ -9840,6 +10086,7 @@ DESCRIPTION = runtime.Description(
                             " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
                         ),
                         "config.overlap_2",
+                        "cdiv(next_power_of_2(B), 16)",
                         "cdiv(tile.h_2, 16)",
                         "tile.t_2",
                         "config.stages_2",
@@ -9911,8 +10158,9 @@ DESCRIPTION = runtime.Description(
                         "divides(tile.h_2, G * R)",
                         "config.overlap_2",
                         "cdiv(tile.h_2, 16)",
-                        "tile.t_2",
+                        "cdiv(tile.b_2, 16)",
                         "tile.b_2",
+                        "tile.t_2",
                         "divides(tile.b_2, B)",
                         "config.stages_2",
                         "'' if config.cache_2 == 'default' else 'evict_first'",

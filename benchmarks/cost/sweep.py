@@ -159,7 +159,7 @@ class _Timer:
                         replays[name] = watch.recorder.record(operator.call, [contender(each) for each in sets])
                     except Exception as failure:
                         outcomes[name] = describe_failure(failure)[:300]
-            outcomes |= timing.race(replays, 3)
+            outcomes = timing.race(replays, 3) | outcomes  # those that were raced come first, to be the anchor
             del trial, watch, replays
             torch.cuda.empty_cache()
         return outcomes
