@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.values import F32, I64, NONE, Type, Value, lift
@@ -32,11 +33,12 @@ def select_held(scope: Scope, node: Nth) -> Value:
     return ops.named("selected", found, scope.comment(node))
 
 
-def merged_place(scope: Scope, key: Expr, *sizes: Expr) -> Value:
-    assert isinstance(key, Load)
-    pointers, mask = memory.access(scope, key, exists=True)
-    keys = scope(key), pointers, mask, scope(key.subscripts[-1])
-    return ops.named("place", ops.read(Type(INT, pointers.shape), "kl.merged_place", *keys, *map(scope, sizes)))
+def merged_key(scope: Scope, start: Expr, lane: Expr, *places: Expr) -> Value:
+    assert isinstance(start, Load) and isinstance(lane, Index)
+    row, _ = memory.access(scope, replace(start, subscripts=start.subscripts[:-1]), exists=True)
+    type = Type(dtype_of(start), scope.shape(start.reach | {lane}))
+    arguments = map(scope.tensor, (start.subscripts[-1], lane, *places))
+    return ops.named("merged", ops.read(type, "kl.merged_key", row, *arguments))
 
 
 def best_first(scope: Scope, keys: Expr, _greatest: Expr, index: Expr, count: Expr) -> Value:

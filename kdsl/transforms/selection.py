@@ -7,6 +7,7 @@ greatest keys in order, and so for all ranks at once.
 Where a position is wanted, it is packed into the low bits of the key. No two such keys are equal, so ties need no care.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import cast
@@ -48,7 +49,7 @@ Select = Callable[["Nth"], Expr]  # gives the value of an `nth`
 
 NO_KEY = Const(-(2**63))
 _LAST_POSITION = Const(2**31 - 1)
-_LOWEST_I32 = Const(-(2**31))
+_LOWEST_I32 = NO_FLOAT = Const(-(2**31))  # below the key of any float
 _I32, _F32 = Element.fixed("i32"), Element.fixed("f32")
 
 
@@ -136,16 +137,23 @@ def _when_64_bit(value: Expr) -> Formula:
     return build.any_of(equal(type_name(element), name) for name in wide)
 
 
+def halves(key: Expr) -> tuple[Expr, Expr]:
+    """A stable sort by the first and then by the second is a sort by the key."""
+    wide = _wide(order_key(key))
+    return Cast(Element.fixed("u32"), wide), Cast(_I32, build.op(">>", wide, Const(32)))
+
+
 def by_halves(node: Selection) -> Expr | None:
-    """An `argtop` of wide keys as two of narrow ones: a stable sort by the low half, and then by the high half."""
+    """An `argtop` of wide keys as two of narrow ones."""
     is_wide = node.kind == "argtop" and node.body.is_integer and not can_pack(node)
     if not is_wide or not node.has_own_ranks or not node.index.is_rectangular:
         return None
-    key, place = _wide(node.body), Index(f"{node.index.name}_by_low", ZERO, build.length(node.index), node.height)
-    point = replace(node, body=Cast(Element.fixed("u32"), key), rank=place)
+    low, high = halves(node.body)
+    place = Index(f"{node.index.name}_by_low", ZERO, build.length(node.index), node.height)
+    point = replace(node, body=low, rank=place)
     if captures(node, node.index, point):
         return None
-    high = Cast(_I32, build.op(">>", substitute(key, {node.index: point}), Const(32)))
+    high = substitute(high, {node.index: point})
     by_high = Selection(
         "argtop", (place,), place < over(node, "sum", ONE) if node.predicate is not TRUE else TRUE, high
     )
@@ -203,13 +211,37 @@ def _on_plain_keys(node: Selection, prover: Prover) -> Nth:
     plain = Nth("nth", node.indices, node.predicate, order_key(node.body), None, node.rank, ranks_needed(node, prover))
     if node.value is None:
         return plain
-    weight, mass = node.value, node.rank
-    if weight.is_integer and mass.is_integer:
-        weight = build.select(mass > 0, minimum(maximum(_wide(weight), 0), mass), ONE)
-    else:
-        whole = _on_the_gpu(build.as_float(mass))
-        weight, mass = (Op("fixed_point", (each, whole)) for each in (build.as_float(weight), whole))
-    return replace(plain, value=weight, rank=maximum(mass, 1) - 1)
+    return replace(plain, value=fixed_weight(node.value, node.rank), rank=rank_of_mass(node))
+
+
+def counts_exactly(weight: Expr, mass: Expr) -> bool:
+    return weight.is_integer and mass.is_integer
+
+
+def fixed_weight(weight: Expr, mass: Expr) -> Expr:
+    """As an integer, in units that suit the mass."""
+    if counts_exactly(weight, mass):
+        return build.select(mass > 0, minimum(maximum(_wide(weight), 0), mass), ONE)
+    return Op("fixed_point", (build.as_float(weight), _on_the_gpu(build.as_float(mass))))
+
+
+def rank_of_mass(node: Selection) -> Expr:
+    """The most that a cutoff's fixed weights can add up to without reaching its mass."""
+    assert node.value is not None
+    mass = node.rank
+    if not counts_exactly(node.value, mass):
+        mass = fixed_weight(_on_the_gpu(build.as_float(mass)), mass)
+    return maximum(mass, 1) - 1
+
+
+def value_at(node: Selection, is_found: Expr, value: Expr) -> Expr:
+    """The result of a `top` or a `cutoff` that may have picked a point with this value."""
+    if node.is_integer:
+        return as_own_type(build.select(is_found, _wide(value), NO_KEY), node)
+    if node.types == F32:
+        unsigned_zero = Op("from_order_key", (order_key(value),))
+        return build.select(is_found, unsigned_zero if node.kind == "cutoff" else value, Const(-math.inf))
+    return Reduce("max", (Index("picked", ZERO, ONE),), is_found, value)  # which has the lowest of any type
 
 
 def _value_of(node: Selection, key: Expr) -> Expr:
@@ -236,6 +268,11 @@ def when_found(node: Reduce, prover: Prover) -> Formula | None:
         return index.lo < index.hi
     count = ranks_needed(node, prover)
     return count <= build.length(index) if count is not None and prover.nonnegative(node.rank) else None
+
+
+def rank_axes(node: Selection) -> frozenset[Index]:
+    """The indices along which one row has several ranks or masses."""
+    return node.reach - node.row_reach
 
 
 def sorts_it_all(node: Selection, count: Formula) -> bool:

@@ -10,10 +10,12 @@ class Selections(Writer):
         self.size(self.maybe_empty("M"), 3, 1, 5, *(70,) * self.large)
         self.size(self.maybe_empty("N"), 19, 1, 2, 64, 70, 130, *(1000, 5000, 40000) * self.large)
         self.is_transposed = self.chance(15)
-        return self.pick(self._best, self._sort, self._one_rank, self._filter, self._gather, self._nested)
+        self.is_shared = self.chance(25)  # the rows are ranges of one vector
+        usual = self._best, self._sort, self._one_rank, self._filter, self._gather, self._nested
+        return self.pick(*usual, self._quantiles, self._window)
 
     def _row(self, name, element, n="n", **named):
-        axes = [("M", "m"), ("N", n)]
+        axes = [("N", n)] if self.is_shared and "role" not in named else [("M", "m"), ("N", n)]
         return self.tensor(name, element, *axes[:: -1 if self.is_transposed else 1], **named)
 
     def _out(self, name, element, *axes):
@@ -75,9 +77,19 @@ class Selections(Writer):
     def _sort(self):
         return self._ranked("N", self.pick("r", "r", "N - 1 - r"))
 
-    def _cutoff(self, row):
+    def _quantiles(self):
+        row, element = self._selection()
+        return self.under("r < 5", [f"{self._out('least', element, ('5', 'r'))} = {self._cutoff(row, ' * r')}"])
+
+    def _window(self):
+        size, kind = self.pick(3, 1, 9, 12), self.pick("top", "argtop")
+        key = self._row("x", self.pick("f32", "bf16", "i32", "i64"), "n + j")
+        value = f"{kind}(j < {size} if n + j < N: {key}, {self.pick('1', 'n % 4', self._one)})"
+        return self.under("", ["for n < N:", f"    {self._row('y', 'f32', role='output')} = {value}"])
+
+    def _cutoff(self, row, times=""):
         weight = self.pick(lambda: f"abs({self._row('mass', 'f32')})", "0.25", "n % 4")
-        return f"cutoff({row}, {weight}, {self.pick(self.tensor('p', 'f32', ('M', 'm')) + ' * 4', '3', '0')})"
+        return f"cutoff({row}, {weight}, {self.pick(self.tensor('p', 'f32', ('M', 'm')) + ' * 4', '3', '0')}{times})"
 
     def _one_rank(self):
         row, element = self._selection()

@@ -5,33 +5,68 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.schedules.nest.knobs import make_variant
-from kdsl.schedules.nest.selection import is_search, kept_keys, shared_reach
+from kdsl.schedules.nest.selection import is_search, kept_keys
 from kdsl.schedules.nest.variants import Arrangement, arrangements, fallback_arrangement
 from kdsl.schedules.plan import Missed, Variant
-from kdsl.schedules.select.merging import packed_rows
+from kdsl.schedules.select.batches import packed_rows
 from kdsl.schedules.select.methods import METHODS, Filtered, Merged, Method, Radix
+from kdsl.schedules.select.networks import written_out
 from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, has_other_rows, has_sizes
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Op, Reduce, Selection, reducers_in
-from kdsl.semantics.formula import Formula
+from kdsl.semantics.formula import Formula, replaced
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.selection import Nth, by_halves, needing_positions, selections_in, sorts_it_all, to_nth
+from kdsl.transforms.selection import (
+    Nth,
+    by_halves,
+    needing_positions,
+    rank_axes,
+    ranks_needed,
+    selections_in,
+    sorts_it_all,
+    to_nth,
+)
 from kdsl.transforms.simplify import to_whole_rows
 
 _MOST_STREAMED = 1024  # keys that a loop carries
+_MOST_SEARCHES = 16
 
 
 def variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
     """There are none for equations with no selection. The last serves the calls that the others may leave."""
     if not selections_in(equations):
         return []
+    equations = rewriter.apply_to(selections_in(equations), equations, lambda node: written_out(node, rewriter))
+    if not selections_in(equations):
+        return list(map(make_variant, arrangements(equations, rewriter)))
     holding = arrangements(_with_narrow_keys(equations, rewriter), rewriter)
     held = [_held(each) for each in holding if each.name in ("row", "tokens_row", "columns")]
-    long = filter(None, (_for_long_rows(method, equations, rewriter) for method in METHODS))
-    return [replace(each, schedule="select") for each in (*held, *long, *_looping(equations, held, rewriter))]
+    long = {method: found for method in METHODS if (found := _for_long_rows(method, equations, rewriter))}
+    is_sorted = _when_sorted(long[Merged], equations, rewriter.prover) if Merged in long else FALSE
+    held, looping = (
+        [replace(each, preferred=each.preferred & ~is_sorted) for each in searching]
+        for searching in (held, _looping(equations, held, rewriter))
+    )
+    return [replace(each, schedule="select") for each in (*held, *long.values(), *looping)]
+
+
+def _when_sorted(merged: Variant, equations: Equations, prover: Prover) -> Formula:
+    """The estimate can only guess at loaded lengths, and a search for each rank of a long row takes their square."""
+    loaded = (each for each in selections_in(equations) if not all(i.is_rectangular for i in (each.index, *each.reach)))
+    is_needed = build.any_of(_has_many_ranks(each, prover) for each in loaded)
+    return is_needed & replaced(merged.applies & merged.preferred, merged.terms)
+
+
+def _has_many_ranks(node: Selection, prover: Prover) -> Formula:
+    """More than one pass over the row keeps, and more than it is quick to search for one by one."""
+    axes, count = rank_axes(node), ranks_needed(node, prover)
+    are_many: Formula = TRUE
+    if all(index.is_rectangular for index in axes):
+        are_many = build.product(map(build.length, axes)) > _MOST_SEARCHES
+    return are_many if count is None or sorts_it_all(node, count) else are_many & (count > _MOST_STREAMED)
 
 
 def _held(arrangement: Arrangement) -> Variant:
@@ -70,12 +105,11 @@ def _when_unheld(index: Index) -> Formula:
 def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewriter) -> Variant | None:
     """None if the method suits no selection. One that it does not suit takes the first general method that does."""
     equations = rewriter.apply_to(selections_in(equations), equations, lambda node: to_whole_rows(node, rewriter))
-    if method is Merged:
-        equations = _with_narrow_keys(equations, rewriter)
-    long = [each for each in selections_in(equations) if _may_be_long(each, rewriter.prover)]
-    if not any(method.takes(each, rewriter.prover) for each in long):
-        return None
     steps, placed = Steps(equations, rewriter), needing_positions(equations)
+    rows = {each: steps.on_plain_rows(each) for each in selections_in(equations)}
+    long = {each: row for each, row in rows.items() if _may_be_long(row, rewriter.prover)}
+    if not any(method.takes(each, rewriter.prover) for each in long.values()):
+        return None
     methods = [method(steps), Filtered(steps), Radix(steps), Merged(steps)]
 
     guards = guards_in(equations)
@@ -90,26 +124,29 @@ def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewrite
             return new
         # Those from one row share their launches.
         steps.when = build.any_of(needed(each) for each in long if each.body is old.body)
-        found = next((each for each in methods if each.takes(new, rewriter.prover)), None)
-        return new if found is None else found.select(steps.prepared(new), old in placed)
+        found = next((each for each in methods if each.takes(steps.on_plain_rows(new), rewriter.prover)), None)
+        return new if found is None else steps.selected(new, lambda row: found.select(row, old in placed))
 
-    is_long = build.any_of(_longest(each, steps) > method.shortest for each in long)
+    is_long = build.any_of(_when_long(each, method, steps) for each in long.values())
     return steps.variant(method.name, method.summary, rewriter.rewrite(equations, rule), is_long)
 
 
-def _longest(node: Selection, steps: Steps) -> Formula:
-    return segments.total if (segments := packed_rows(node)) else steps.length(node)
+def _when_long(node: Selection, method: type[Method], steps: Steps) -> Formula:
+    if node.index.is_rectangular:
+        return steps.length(node) > method.shortest
+    if segments := packed_rows(node.index):
+        return segments.total > method.shortest
+    return (steps.largest_argument > method.shortest) & _has_many_ranks(node, steps.prover)
 
 
 def _may_be_long(node: Selection, prover: Prover) -> bool:
-    """Not so for a row that only options decide, or one of a number of groups. Scratch needs plain ranges."""
-    if packed_rows(node):
-        return all(index.is_rectangular for index in node.row_reach)
-    if not all(index.is_rectangular for index in (node.index, *shared_reach(node))):
+    """Not so for a row that only options decide, or one of a number of groups. Scratch needs plain rows."""
+    if not all(index.is_rectangular for index in node.row_reach):
         return False
     length = build.length(node.index)
     is_group = isinstance(length, Op) and length.op == "exact_div"
-    return has_sizes(node.index) and not is_group and not prover.less(length, Const(LONGEST_SORTED + 1))
+    is_open = has_sizes(node.index) or not node.index.has_static_range
+    return is_open and not is_group and not prover.less(length, Const(LONGEST_SORTED + 1))
 
 
 def _with_narrow_keys(equations: Equations, rewriter: Rewriter) -> Equations:

@@ -2,16 +2,18 @@
 
 import functools
 
-from kdsl.cost.model import fitted
-from kdsl.schedules.select.steps import Steps, Table, Tiles, costing_as, in_caches, rows_of
+from kdsl.schedules.select.steps import Steps, Table, Tiles, costing_as, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, INT_ELEMENT
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Cast, Const, Expr, Load, Op, Reduce, Select, Selection
-from kdsl.semantics.formula import Formula, equal, maximum, minimum
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Cast, Const, Expr, Load, Op, Reduce, Select, Selection, conjuncts
+from kdsl.semantics.formula import Formula, maximum, minimum
+from kdsl.transforms.selection import Nth
 
 Range = tuple[Formula, Formula]  # the least value and the greatest
 
-_TILE, _PIECE = 512, 16
+_TILE, _SORTING_WARPS = 512, 8
+_LONGEST = 8192 * _TILE  # a program holds a count for each tile
+_LONGEST_HINTED = 2**16  # keys that belie a hint take time in the square of the length
 _MOST_BUCKETS = 2048  # each is a pass over the keys
 
 
@@ -21,6 +23,8 @@ def counting_sort(steps: Steps, node: Selection, likely: Range) -> Table:
     buckets = maximum(greatest - least + 1, 0)
     steps.applies.append((buckets <= _MOST_BUCKETS) & (least > -(2**30)) & (greatest < 2**30))
     order, tiles = steps.table("order", INT_ELEMENT, rows, steps.length(node)), steps.tiles(node, "tile", _TILE)
+    is_hinted = likely_range(node.body, takes_hints=False) is None
+    steps.applies.append(steps.length(node) <= (_LONGEST_HINTED if is_hinted else _LONGEST))
     ahead = _place_likely_keys(steps, node, tiles, greatest, buckets, order)
 
     inside, key = steps.at(node, tiles.offset, node.body)
@@ -49,36 +53,35 @@ def _place_likely_keys(
     count = Reduce("sum", (tiles.lane,), inside & ((key > greatest - edge) | (edge > buckets)), ONE)
     steps.launch(steps.store(ahead(edge, tiles.tile), count, (*rows, tiles.tile, edge)), held=[tiles.lane])
 
-    bucket, other = steps.index("bucket", buckets), steps.index(f"{tiles.tile.name}s", tiles.tile.hi)
-    starts = steps.table("bucket_starts", INT_ELEMENT, rows, buckets, tiles.tile.hi)
-    # Of an earlier tile, the keys in the same bucket come first too.
-    start = Reduce(
-        "sum", (other,), TRUE, build.select(other < tiles.tile, ahead(bucket + 1, other), ahead(bucket, other))
-    )
-    steps.launch(steps.store(starts(bucket, tiles.tile), start, (*rows, bucket, tiles.tile)))
+    # Of a tile's keys in order, those of one bucket go after the greater keys of all tiles, and their equals so far.
+    bucket, tile = steps.index("bucket", buckets), steps.index(f"{tiles.tile.name}s", tiles.tile.hi)
+    greater, own = ahead(bucket, tile), ahead(bucket + 1, tile) - ahead(bucket, tile)
+    start = Reduce("sum", (tile,), TRUE, greater) + Op("sum_before", (own, tile))
+    shifts = steps.table("bucket_shifts", INT_ELEMENT, rows, buckets, tile.hi)
+    shifting = steps.store(shifts(bucket, tile), start - (greater - ahead(ZERO, tile)), (*rows, bucket, tile))
+    steps.by_program(shifting, held=[tile], warps=8)
 
-    # Comparing a tile's keys in pairs takes less than a running sum for each bucket would.
-    piece, lane = steps.index("piece", _TILE // _PIECE), steps.index("in_piece", _PIECE)
-    own = piece * _PIECE + lane
-    is_placed, placed = steps.at(node, offset := tiles.tile * _TILE + own, node.body)
-    equals = Reduce("sum", (tiles.lane,), inside & (tiles.lane < own) & equal(key, placed), ONE)
-    is_placed &= (placed <= greatest) & (placed > greatest - buckets)
-    rank = starts(greatest - placed, tiles.tile) + equals
-    placing = steps.store(order(rank), offset, (*rows, tiles.tile, piece, lane), is_placed)
-    estimate = in_caches(rows, fitted.select_pair_cycles, tiles.tile.hi * _TILE * fitted.select_pair_key)
-    steps.by_program(placing, held=(lane, tiles.lane), estimate=estimate)
+    rank, from_last = steps.index("rank_in_tile", _TILE), Cast(INT_ELEMENT, key - greatest + buckets - 1)
+    is_likely = inside & (key <= greatest) & (key > greatest - buckets)
+    labelled = from_last * _TILE + (_TILE - 1 - tiles.lane)
+    best = Nth("best", (tiles.lane,), is_likely, labelled, None, rank, rank.hi, has_distinct_keys=True)
+    place = shifts(buckets - 1 - best // _TILE, tiles.tile) + rank
+    offset = tiles.tile * _TILE + (_TILE - 1 - best % _TILE)
+    placing = steps.store(order(place), offset, (*rows, tiles.tile, rank), best >= 0)
+    steps.by_program(placing, held=(rank, tiles.lane), warps=_SORTING_WARPS)
     return ahead
 
 
 @functools.lru_cache(256)
-def likely_range(key: Expr) -> Range | None:
-    """From `in lo..hi`, and from types and operators that give few values. It is only a guess."""
+def likely_range(key: Expr, takes_hints: bool = True) -> Range | None:
+    """From the hint `in lo..hi`, and from types, tests and operators that give few values. It is only a guess."""
+    of = functools.partial(likely_range, takes_hints=takes_hints)
     match key:
         case _ if not key.is_integer:
             return None
         case _ if key.is_static:
             return key, key
-        case Load(tensor) if tensor.drawn_from is not None:
+        case Load(tensor) if takes_hints and tensor.drawn_from is not None:
             return tensor.drawn_from[0], tensor.drawn_from[1] - 1
         case Load(tensor) if tensor.element.choices in (("i8",), ("u8",)):
             limits = DTYPES[tensor.element.choices[0]]
@@ -90,14 +93,26 @@ def likely_range(key: Expr) -> Range | None:
         case Op("&", (_, mask)) if mask.is_static:
             return ZERO, mask
         case Cast(_, value) | Op("wide", (value,)):
-            return likely_range(value)
-        case Op("neg" | "~" as op, (value,)) if found := likely_range(value):
+            return of(value)
+        case Op("neg" | "~" as op, (value,)) if found := of(value):
             return build.op(op, found[1]), build.op(op, found[0])
-        case Op("//" | ">>" as op, (value, by)) if isinstance(by, Const) and (found := likely_range(value)):
+        case Op("//" | ">>" as op, (value, by)) if isinstance(by, Const) and (found := of(value)):
             return (build.op(op, found[0], by), build.op(op, found[1], by)) if int(by.value) > 0 else None
-        case Op("+" | "-" | "minimum" | "maximum" as op, (a, b)) if (x := likely_range(a)) and (y := likely_range(b)):
+        case Op("+" | "-" | "minimum" | "maximum" as op, (a, b)) if (x := of(a)) and (y := of(b)):
             y = (y[1], y[0]) if op == "-" else y
             return build.op(op, x[0], y[0]), build.op(op, x[1], y[1])
-        case Select(_, a, b) if (x := likely_range(a)) and (y := likely_range(b)):
+        case Select(test, a, b) if (x := _tested_range(test, a) or of(a)) and (y := of(b)):
             return minimum(x[0], y[0]), maximum(x[1], y[1])
     return None
+
+
+def _tested_range(test: Expr, value: Expr) -> Range | None:
+    """As `0 <= value < E` gives."""
+    least, greatest = list[Formula](), list[Formula]()
+    for each in conjuncts(test):
+        match each:
+            case Op("<" | "<=" as op, (bound, other)) if other is value and bound.is_static and bound.is_integer:
+                least.append(bound + int(op == "<"))
+            case Op("<" | "<=" as op, (other, bound)) if other is value and bound.is_static and bound.is_integer:
+                greatest.append(bound - int(op == "<"))
+    return (least[0], greatest[0]) if least and greatest else None

@@ -1,4 +1,4 @@
-"""A merge sort of any length. Programs sort runs, and then each key finds its place in the neighbouring run.
+"""A merge sort of any length. Programs sort runs, and then each launch merges pairs of runs by their merge paths.
 
 A packed batch is sorted as one row whose keys stay in their segments, so uneven segments cost no more than even ones.
 """
@@ -8,107 +8,84 @@ from dataclasses import replace
 
 from kdsl.cost.model import fitted
 from kdsl.schedules.plan import Launch
-from kdsl.schedules.select.steps import I64, Steps, Table, in_caches, rows_of
+from kdsl.schedules.select.batches import Batch
+from kdsl.schedules.select.steps import I64, Steps, Table, Tiles, in_caches
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
-from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Cast, Const, Expr, Index, Knob, Load, Op, Selection, substitute
-from kdsl.semantics.formula import Formula, equal, fit, maximum, minimum
-from kdsl.transforms.segments import Segments, segments_of
+from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Cast, Const, Expr, Knob, Op, Selection
+from kdsl.semantics.formula import cdiv, equal, maximum
 from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, order_key
 
 Sorted = Callable[[Expr], Expr]  # gives the key at a rank within the row
-_Bounds = Callable[[Expr], tuple[Expr, Expr]]  # of the row that a place is in
 
 _RUN_BITS = 10  # a longer run costs more to sort than the merges that it saves
 _RUN = 2**_RUN_BITS
+_MERGED, _MERGING_WARPS = 1024, 4  # keys that a program writes
 _KEY_BITS = 34  # hold any key that has 33, and none
 _BITS = Knob("run_bits")  # no knob of the variant: each launch of the one function sets it
 
 
-def merge_sort(steps: Steps, node: Nth) -> Sorted:
-    rows, length, runs = rows_of(node), steps.length(node), steps.tiles(node, "run", _RUN)
-    even = _buffer(steps, node, rows, length)
-    inside, key = steps.at(node, runs.offset, node.body)
-    rank = steps.index("rank_in_run", _RUN)
-    best = Nth("best", (runs.lane,), inside, key, None, rank, rank.hi, node.has_distinct_keys)
-    place = replace(runs, lane=rank).offset
-    storing = steps.store(even(place), best, (*rows, runs.tile, rank), place < length)
-    steps.by_program(storing, held=(runs.lane, rank))
-    return _merged(steps, even, length, lambda _: (ZERO, length))
+def merge_sort(steps: Steps, batch: Batch, written: Selection, node: Nth) -> Sorted:
+    """The keys of `node` are in the order of those that were `written`, which have at most 33 bits in a segment."""
+    steps.applies.append(batch.total <= 2**31 - _RUN)
+    runs = Tiles(steps.index("run", cdiv(batch.total, _RUN)), steps.index("in_run", _RUN))
+    ranks = replace(runs, lane=steps.index("rank_in_run", _RUN))
+    even = steps.table("runs", INT_ELEMENT if node.types == INT else I64, batch.rows, runs.tile.hi * _RUN)
+    if batch.has_segments:
+        place, order = steps.index("place", batch.total), _order_in_runs(steps, batch, written, runs, ranks)
+        inside, key = batch.at(steps, order(place), node.predicate, node.body)
+        value = key if inside is TRUE else as_own_type(build.select(inside, Op("wide", (key,)), NO_KEY), node)
+        steps.launch(steps.store(even(place), value, (*batch.rows, place)))
+    else:
+        inside, key = batch.at(steps, runs.offset, node.predicate, node.body)
+        inside &= runs.offset < batch.total
+        best = Nth("best", (runs.lane,), inside, key, None, ranks.lane, ranks.lane.hi, node.has_distinct_keys)
+        _store_runs(steps, even, ranks, runs, best)
+    in_batch = _merged(steps, batch, even)
+    return lambda rank: in_batch(batch.first + rank)
 
 
-def packed_rows(node: Selection) -> Segments | None:
-    """If each row is a whole segment. The batch may have been given one more, for the rows that follow the last."""
-    match node.index.lo:
-        case Load(offsets, (Index() as batch,)):
-            own = substitute(node.index.hi, {batch: (real := replace(batch, hi=offsets.shape[0] - 1))})
-            found = segments_of(node.index) or segments_of(replace(node.index, lo=Load(offsets, (real,)), hi=own))
-            return found and replace(found, batch=batch, rows=node.index)
-    return None
+def _order_in_runs(steps: Steps, batch: Batch, node: Selection, runs: Tiles, ranks: Tiles) -> Table:
+    """The places of each run by segment, then by key and then by lane, with the first of each as the greatest."""
+    last, origin = Const(_RUN - 1), runs.tile * _RUN
+    inside, key = batch.at(steps, runs.offset, node.predicate, order_key(node.body))
+    start, _ = batch.bounds(runs.offset)
+    fields = last - maximum(start - origin, 0), build.select(inside, Op("wide", (key,)) + 2**32, ZERO)
+    joined = _joined(_joined(*fields, _KEY_BITS), last - runs.lane, _RUN_BITS)
+    best = Nth("best", (runs.lane,), runs.offset < batch.total, joined, None, ranks.lane, ranks.lane.hi, True)
+    order = steps.table("run_order", INT_ELEMENT, batch.rows, runs.tile.hi * _RUN)
+    _store_runs(steps, order, ranks, runs, origin + Cast(INT_ELEMENT, build.op("&", build.op("~", best), last)))
+    return order
 
 
-def merge_sort_segments(steps: Steps, written: Selection, node: Nth) -> Sorted:
-    """The keys of `node` are in the order of those that were `written`, which have at most 33 bits."""
-    segments = packed_rows(node)
-    assert segments is not None
-    rows, total = tuple(each for each in rows_of(node) if each is not segments.batch), segments.total
-    run = steps.index("run", build.op("cdiv", total, size := Const(_RUN)))
-    lane, rank = (steps.index(name, size) for name in ("in_run", "rank_in_run"))
-
-    token, segment = steps.index("token", total), steps.table("segment", INT_ELEMENT, (), total)
-    found = Op("segment_of", (Load(segments.offsets, (segments.count,)), token))
-    steps.launch(steps.store(segment(token), found, [token]))
-
-    def at(offset: Expr, *parts: Expr) -> list[Expr]:
-        changes = {node.index: offset, segments.batch: segment(offset)}
-        return [steps.rewriter.substitute(each, changes) for each in parts]
-
-    # A run is sorted by segment, then by key and then by lane, with the first of each as the greatest.
-    start, inside, key = at(run * size + lane, node.index.lo, written.predicate, order_key(written.body))
-    fields = size - 1 - maximum(start - run * size, 0), build.select(inside, Op("wide", (key,)) + 2**32, ZERO)
-    joined = _joined(_joined(*fields, _KEY_BITS), size - 1 - lane, _RUN_BITS)
-    best = Nth("best", (lane,), run * size + lane < total, joined, None, rank, size, has_distinct_keys=True)
-    order, place = steps.table("run_order", INT_ELEMENT, rows, total), run * size + rank
-    source = run * size + Cast(INT_ELEMENT, build.op("&", build.op("~", best), size - 1))
-    storing = steps.store(order(place), source, (*rows, run, rank), place < total)
-    steps.by_program(storing, held=(lane, rank))
-
-    even, (inside, key) = _buffer(steps, node, rows, total), at(order(token), node.predicate, node.body)
-    value = key if inside is TRUE else as_own_type(build.select(inside, Op("wide", (key,)), NO_KEY), node)
-    steps.launch(steps.store(even(token), value, (*rows, token)))
-
-    def bounds(offset: Expr) -> tuple[Expr, Expr]:
-        first, end = (Load(segments.offsets, (segment(offset) + each,)) for each in (0, 1))
-        return first, build.select(segment(offset) < segments.count, end, first)
-
-    in_batch = _merged(steps, even, total // maximum(segments.count, 1), bounds)
-    return lambda wanted: in_batch(node.index.lo + wanted)
+def _store_runs(steps: Steps, table: Table, ranks: Tiles, runs: Tiles, value: Expr) -> None:
+    storing = steps.store(table(ranks.offset), value, (*table.rows, runs.tile, ranks.lane))
+    steps.by_program(storing, held=(runs.lane, ranks.lane))
 
 
 def _joined(high: Expr, low: Expr, bits: int) -> Expr:
     return build.op("|", build.op("<<", Op("wide", (high,)), Const(bits)), low)
 
 
-def _buffer(steps: Steps, node: Nth, rows: tuple[Index, ...], length: Formula) -> Table:
-    return steps.table("runs", INT_ELEMENT if node.types == INT else I64, rows, length)
-
-
-def _merged(steps: Steps, even: Table, typical: Formula, bounds: _Bounds) -> Sorted:
-    """Merges the runs in one buffer into another, and back. A key stays within a row, which is of `typical` length."""
-    length, levels = even.tensor.shape[-1], range(_RUN_BITS, 31)
-    probes = _BITS * minimum(build.as_float(typical) / build.op("<<", ONE, _BITS), 1)
-    cycles = length * (fitted.select_merge_key + probes * fitted.select_merge_probe)
-    estimate = in_caches(even.rows, fitted.select_merge_cycles, cycles)
-    odd, at = steps.table("merged", even.tensor.element, even.rows, length), steps.index("sorted", length)
+def _merged(steps: Steps, batch: Batch, even: Table) -> Sorted:
+    """Merges the runs in one buffer into another, and back. Only the row that spans two runs has keys to merge."""
+    odd, levels = steps.table("merged", even.tensor.element, batch.rows, even.tensor.shape[-1]), range(_RUN_BITS, 31)
 
     def each_level(launch: Launch) -> Iterator[Launch]:
         swapped = {even.tensor.name: odd.tensor.name, odd.tensor.name: even.tensor.name}
-        launch = replace(launch, warps=fit(8, launch.tiles[at] // 128), estimate=estimate)  # few searches in a thread
         for level, bits in enumerate(levels):
             passed = swapped if level % 2 else {}
-            yield replace(launch, when=length > 2**bits, renames={_BITS: Const(bits)}, passed=passed)
+            yield replace(launch, when=batch.total > 2**bits, renames={_BITS: Const(bits)}, passed=passed)
 
-    merged = Op("merged_place", (even(at), *bounds(at), _BITS))
-    steps.launch(steps.store(odd(merged), even(at), (*even.rows, at)), then=each_level)
-    launches = steps.size("merges", build.total(build.as_number(length > 2**bits) for bits in levels))
+    tiles = Tiles(steps.index("piece", cdiv(batch.total, _MERGED)), steps.index("in_piece", _MERGED))
+    start, run = tiles.tile * _MERGED, build.op("<<", ONE, _BITS)
+    middle = build.op("&", build.op("|", start, run), -run)
+    key = Op(
+        "merged_key",
+        (even(start), tiles.lane, middle, run, *(Cast(INT_ELEMENT, each) for each in batch.bounds(middle))),
+    )
+    storing = steps.store(odd(tiles.offset), key, (*batch.rows, tiles.tile, tiles.lane), tiles.offset < batch.total)
+    estimate = in_caches(batch.rows, fitted.select_merge_cycles, batch.total * fitted.select_merge_key)
+    steps.by_program(storing, held=[tiles.lane], warps=_MERGING_WARPS, estimate=estimate, then=each_level)
+    launches = steps.size("merges", build.total(build.as_number(batch.total > 2**bits) for bits in levels))
     return lambda wanted: build.select(equal(build.op("&", launches, ONE), ZERO), even(wanted), odd(wanted))

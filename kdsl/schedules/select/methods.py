@@ -6,18 +6,33 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.analysis.range_tests import range_tests
+from kdsl.schedules.nest.selection import shared_reach
+from kdsl.schedules.select.batches import Batch, batch_of, packed_rows
 from kdsl.schedules.select.best import best_by_groups, best_by_threshold
 from kdsl.schedules.select.counting import counting_sort, likely_range
-from kdsl.schedules.select.merging import Sorted, merge_sort, merge_sort_segments, packed_rows
+from kdsl.schedules.select.merging import Sorted, merge_sort
 from kdsl.schedules.select.radix import radix_select
 from kdsl.schedules.select.sampled import sampled_select
-from kdsl.schedules.select.steps import LONGEST_SORTED, Steps
+from kdsl.schedules.select.steps import LONGEST_SORTED, Steps, rows_of
+from kdsl.schedules.select.weighted import rank_of_cutoff
 from kdsl.semantics import build
-from kdsl.semantics.expr import Const, Expr, Op, Selection
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Op, Selection
 from kdsl.semantics.formula import Formula, maximum
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import count_of
-from kdsl.transforms.selection import NO_KEY, Nth, Packed, as_nth, as_own_type, can_pack, ranks_needed, sorts_it_all
+from kdsl.transforms.selection import (
+    NO_KEY,
+    Nth,
+    Packed,
+    as_nth,
+    as_own_type,
+    can_pack,
+    halves,
+    rank_axes,
+    ranks_needed,
+    sorts_it_all,
+    value_at,
+)
 
 _ANY_RANK = Const(-1)  # in a selection that stands for its row
 
@@ -26,7 +41,7 @@ class Method(ABC):
     name: str
     summary: str
     shortest = LONGEST_SORTED  # the estimate weighs it for longer rows than this
-    takes_segments = False  # of a packed batch
+    takes_loaded_ranges = False
 
     def __init__(self, steps: Steps) -> None:
         self.steps, self.prover = steps, steps.prover
@@ -42,7 +57,8 @@ class Method(ABC):
 
     @classmethod
     def takes(cls, node: Selection, prover: Prover) -> bool:
-        return (node.index.is_rectangular or cls.takes_segments) and cls.suits(node, prover)
+        is_plain = all(index.is_rectangular for index in (node.index, *shared_reach(node)))
+        return (is_plain or cls.takes_loaded_ranges) and cls.suits(node, prover)
 
     def is_below(self, rank: Expr, count: Expr) -> Expr:
         return build.all_of(range_tests(rank, count, self.prover))
@@ -77,8 +93,7 @@ class Counting(Method):
         is_found = self.is_below(node.rank, count_of(node, self.prover))
         if node.kind == "argtop":
             return build.select(is_found, node.index.lo + offset, Const(-1))
-        _, key = self.steps.at(node, offset, node.body)
-        return as_own_type(build.select(is_found, Op("wide", (key,)), NO_KEY), node)
+        return value_at(node, is_found, self.steps.at(node, offset, node.body)[1])
 
 
 class Filtered(Method):
@@ -109,23 +124,50 @@ class Radix(Method):
 
 class Merged(Method):
     name, summary = "merged", "programs sort runs of each row, which are then merged"
-    takes_segments = True
+    takes_loaded_ranges = True
 
     @staticmethod
     def suits(node: Selection, prover: Prover) -> bool:
-        if packed_rows(node):
-            return node.value is None and can_pack(node)
-        return node.has_own_ranks and (can_pack(node) or (node.kind == "top" and node.body.is_integer))
+        return bool(rank_axes(node) or packed_rows(node.index))
 
     def select(self, node: Selection, needs_position: bool) -> Expr:
-        def look_up(nth: Nth) -> Expr:
-            row = replace(nth, rank=_ANY_RANK, count=None)
-            is_packed = packed_rows(node) is not None
-            at_rank = self.once(merge_sort_segments, _row(node), row) if is_packed else self.once(merge_sort, row)
-            is_found = self.is_below(nth.rank, self.steps.length(nth))
-            return as_own_type(build.select(is_found, Op("wide", (at_rank(nth.rank),)), NO_KEY), nth)
+        batch: Batch = self.once(batch_of, node.index, rows_of(node), self.steps.length(node))
+        found = self._from_sorted(batch, node, needs_position)
+        if batch.fits is TRUE:
+            return found
+        # A row that found no room is searched for each rank.
+        again = self.steps.index("again", build.select(batch.fits, ZERO, self.steps.length(node)))
+        inside, key, weight = self.steps.at(node, again, node.body, node.value or ONE)
+        inside &= node.rank >= 0 if node.has_own_ranks else TRUE  # so that programs can still divide up the ranks
+        searched: Expr = replace(node, indices=(again,), predicate=inside, body=key, value=node.value and weight)
+        return build.select(batch.fits, found, _position(node, searched) if node.kind == "argtop" else searched)
 
-        return as_nth(node, needs_position, self.prover, look_up)
+    def _from_sorted(self, batch: Batch, node: Selection, needs_position: bool) -> Expr:
+        is_plain = node.kind == "top" and node.body.is_integer and not batch.has_segments
+        if node.value is None and (can_pack(node) or is_plain):
+            return as_nth(node, needs_position, self.prover, functools.partial(self._key_at, batch, node))
+        order = functools.partial(self._offset_at, batch, replace(node, value=None))
+        offset = order(node.rank if node.value is None else rank_of_cutoff(self.steps, batch, node, order))
+        if node.kind == "argtop":
+            return _position(node, offset)
+        return value_at(node, offset >= 0, self.steps.at(node, offset, node.body)[1])
+
+    def _key_at(self, batch: Batch, node: Selection, nth: Nth) -> Expr:
+        at_rank = self.once(merge_sort, batch, _row(node), replace(nth, rank=_ANY_RANK, count=None))
+        is_found = self.is_below(nth.rank, self.steps.length(nth))
+        return as_own_type(build.select(is_found, Op("wide", (at_rank(nth.rank),)), NO_KEY), nth)
+
+    def _offset_at(self, batch: Batch, node: Selection, rank: Expr) -> Expr:
+        """Of the point at a rank, or -1. Keys that are too wide to pack take two sorts."""
+        if can_pack(node):
+            packed = Packed(node)
+            key = self._key_at(batch, node, replace(packed.nth(self.prover), rank=rank))
+            return build.select(key > NO_KEY, packed.offset(key), Const(-1))
+        low, high = halves(node.body)
+        by_low = functools.partial(self._offset_at, batch, replace(node, body=low))
+        offset = by_low(node.index - node.index.lo)
+        moved = replace(node, predicate=offset >= 0, body=self.steps.at(node, offset, high)[1])
+        return by_low(self._offset_at(batch, moved, rank))
 
 
 METHODS: tuple[type[Method], ...] = (Groups, Counting, Filtered, Radix, Merged)
@@ -134,6 +176,10 @@ METHODS: tuple[type[Method], ...] = (Groups, Counting, Filtered, Radix, Merged)
 def _few_ranks(node: Selection, prover: Prover) -> Formula | None:
     count = ranks_needed(node, prover)
     return maximum(count, 1) if count is not None and can_pack(node) and not sorts_it_all(node, count) else None
+
+
+def _position(node: Selection, offset: Expr) -> Expr:
+    return build.select(offset >= 0, node.index.lo + offset, Const(-1))
 
 
 def _row(node: Selection) -> Selection:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TypeVar, cast
 
+from kdsl.analysis.subscripts import load_along, whole_dimension
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.epilogue_reduction import topmost
@@ -28,6 +29,7 @@ from kdsl.semantics.expr import (
     Expr,
     Index,
     Load,
+    Op,
     Operand,
     Selection,
     Size,
@@ -35,6 +37,7 @@ from kdsl.semantics.expr import (
     axes_in_order,
     loads_in,
     rewrite,
+    substitute,
     walk,
 )
 from kdsl.semantics.formula import Formula, cdiv, fit, gpu, largest, minimum, next_power_of_2
@@ -42,7 +45,8 @@ from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, layout, scratch_element, scratch_limit
-from kdsl.transforms.selection import selections_in
+from kdsl.transforms.segments import segments_of
+from kdsl.transforms.selection import rank_axes, selections_in
 
 S = TypeVar("S", bound=Selection)
 I64 = Element.fixed("i64")
@@ -88,9 +92,9 @@ class Steps:
         self._scratch: list[Scratch] = []
         self._tables: list[Tensor] = []
         accesses = loads_in(*expressions_of(equations), *(each.destination for each in equations))
-        sizes = (
-            build.product(each.shape) for each in dict.fromkeys(load.tensor for load in accesses) if not each.optional
-        )
+        tensors = dict.fromkeys(load.tensor for load in accesses)
+        sizes = [build.product(each.shape) for each in tensors if not each.optional]
+        self.largest_argument = largest(sizes)  # in elements
         self._most_scratch = scratch_limit(sizes)  # many short rows would have histograms far larger than themselves
         self._sizes: dict[Formula, Formula] = {}
         self._stored: dict[Expr, Expr] = {}
@@ -110,7 +114,10 @@ class Steps:
         return size
 
     def length(self, node: Selection) -> Formula:
-        return points_in(node.index, self.prover)
+        return self.points(node.index)
+
+    def points(self, index: Index) -> Formula:
+        return points_in(index, self.prover)
 
     def tiles(self, node: Selection, kind: str, size: Expr | int) -> Tiles:
         name, count = node.index.name, cdiv(self.length(node), size)
@@ -151,6 +158,7 @@ class Steps:
         likely: Mapping[str, Formula] = MappingProxyType({}),
         estimate: Estimate | None = None,
         purpose: str = "",
+        then: Expansion = lambda one: [one],
     ) -> None:
         """A launch with no knobs. Each point of its grid has a program, and its loops take `step` points at a time.
 
@@ -170,17 +178,46 @@ class Steps:
                 return replace(node, hi=likely.get(node.name.rstrip("_"), node.hi))
             return node
 
-        def expansion(launch: Launch) -> list[Launch]:
+        def expansion(launch: Launch) -> Iterable[Launch]:
             usual = replace(launch.fusion, equations=self.rewriter.apply(launch.fusion.equations, as_usual))
             time = estimate or with_estimate(settled(launch, usual)).estimate
             # Programs that start early crowd onto the first SMs to have room, which a long search would pay for.
             starts_early = FALSE if any(map(is_search, launch.fusion.reducers)) else launch.starts_early
-            return [replace(settled(launch, launch.fusion), estimate=time, starts_early=starts_early)]
+            return then(replace(settled(launch, launch.fusion), estimate=time, starts_early=starts_early))
 
         self.launch(*equations, held=held, purpose="merge", then=expansion)
 
     # A program for each row. Its time is all latency, since ptxas does not interleave the shuffles of a thread's keys.
     merge = functools.partialmethod(by_program, warps=_MOST_WARPS, purpose="merge")
+
+    def selected(self, node: Selection, select: Callable[[Selection], Expr]) -> Expr:
+        """What `select` gives for the node, which it gets with plain rows and no reducers."""
+        node = self.prepared(node)
+        wholes, changes = self._whole_rows(node)
+        found = select(self.prepared(self.on_plain_rows(node)))
+        for each in topmost(*node.children):
+            if stored := self._stored.get(substitute(each, changes)):
+                self._stored[each] = substitute(stored, wholes)
+        return self.rewriter.substitute(found, wholes)
+
+    def on_plain_rows(self, node: Selection) -> Selection:
+        """Scratch has a row for every token of a packed or a padded batch, whichever of them are used."""
+        row = self.rewriter.substitute(replace(node, rank=ZERO), self._whole_rows(node)[1])
+        return self.rewriter.moved(node, replace(cast(Selection, row), rank=node.rank))
+
+    def _whole_rows(self, node: Selection) -> tuple[dict[Index, Index], dict[Index, Expr]]:
+        """The ragged index that each whole one stands for, and the substitution that brings those in."""
+        wholes, changes = dict[Index, Index](), dict[Index, Expr]()
+        for index in (each for each in rows_of(node) if not each.is_rectangular):
+            if segments := segments_of(index):
+                whole = self.index(f"any_{index.name}", segments.total)
+                changes[segments.batch] = Op("segment_of", (Load(segments.offsets, (segments.count,)), whole))
+            elif load := load_along(node.body, index):
+                whole = self.index(f"any_{index.name}", whole_dimension(index, load).hi)
+            else:
+                continue
+            wholes[whole], changes[index] = index, whole
+        return wholes, changes
 
     def prepared(self, node: S) -> S:
         """With the reducers in it loaded from scratch, so that every launch sees the very same keys."""
@@ -239,7 +276,7 @@ class Steps:
 def has_other_rows(equations: Equations) -> bool:
     """Whether a reducer runs along something else than a selection's row or ranks, so that a split could pay."""
     selections = selections_in(equations)
-    own = {each.index for each in selections}.union(*(each.reach - each.row_reach for each in selections))
+    own = {each.index for each in selections}.union(*map(rank_axes, selections))
     return any(
         not own.issuperset(each.indices) for each in unsplit_reducers(equations) if any(map(has_sizes, each.indices))
     )

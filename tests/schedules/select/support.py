@@ -7,8 +7,13 @@ from kdsl.runtime import configs
 from tests.building import ROOT, on
 from tests.schedules.exercising import watched
 
-_TEXT = (ROOT / "tests/schedules/select/selections.kspec").read_text(encoding="utf-8")
-SPECS = {re.match(r"kernel (\w+)", each)[1]: each for each in re.split(r"^(?=kernel )", _TEXT, flags=re.MULTILINE)[1:]}
+
+def _specs_in(name):
+    text = (ROOT / "tests/schedules/select" / name).read_text(encoding="utf-8")
+    return {re.match(r"kernel (\w+)", each)[1]: each for each in re.split(r"^(?=kernel )", text, flags=re.M)[1:]}
+
+
+SPECS, SORTS = _specs_in("selections.kspec"), _specs_in("sorts.kspec")
 NAN, INF = float("nan"), float("inf")
 
 

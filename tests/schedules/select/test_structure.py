@@ -1,6 +1,7 @@
 """Which method a call gets, and that each compiles."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -17,12 +18,12 @@ from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from tests.building import H100, stock
 from tests.ir.functions import verifying
-from tests.schedules.select.support import SPECS
+from tests.schedules.select.support import SORTS, SPECS
 
 
 @functools.cache
 def plan_of(name):
-    return plan_kernel(load_text(SPECS[name]).kernel(name))
+    return plan_kernel(load_text((SPECS | SORTS)[name]).kernel(name))
 
 
 def default_for(plan, **values):
@@ -47,15 +48,34 @@ def default_for(plan, **values):
         ("padded", {"M": 8, "N": 10**5, "K": 8}, "groups"),
         ("bucketed", {"P": 64, "E": 128}, "row"),
         ("bucketed", {"P": 32768, "E": 128}, "counting"),
+        ("bucketed", {"P": 10**6, "E": 8}, "merged"),
         ("bucketed", {"P": 32768, "E": 10**6}, "merged"),
         ("router", {"M": 4096, "E": 128, "D": 2048, "K": 8}, "staged_row"),
         ("router", {"M": 16, "E": 128, "D": 2048, "K": 8}, "whole_rows"),
+        ("windows", {"M": 1080, "N": 1920}, "tiled"),
         ("packed", {"N": 10**6, "B": 1000, "K": 3}, "merged"),
         ("sparsemax", {"M": 4096, "N": 1024}, "scan"),
     ],
 )
 def test_the_method_follows_from_the_sizes(name, sizes, variant):
     assert default_for(plan_of(name), **sizes)["variant"] == variant
+
+
+@pytest.mark.parametrize("rows", [2, 10**5])
+@pytest.mark.parametrize("name", SORTS)
+@pytest.mark.sampled(2)
+def test_no_row_that_may_be_long_is_searched_for_each_rank(name, rows):
+    sizes = {"N": 10**6 if name != "earlier" else 8192, "B": rows, "M": 1, "Q": 10**5, "P": 10**5, "L": 8192, "T": 8}
+    assert default_for(plan_of(name), **sizes, R=2000)["variant"] == "merged"
+
+
+def test_keys_that_are_tested_to_be_few_are_counted_however_many():
+    plan = plan_kernel(stock().program.kernel("sort_by_expert"))
+    assert default_for(plan, P=10**6, E=8)["variant"] == "counting"
+
+
+def test_a_few_best_of_ranges_that_may_overlap_need_no_scratch():
+    assert default_for(plan_of("ranges"), N=10**6, B=10**4, R=8)["variant"] == "streamed"
 
 
 @pytest.mark.parametrize("name", ["router", "sparse_attention", "gathered"])
@@ -97,11 +117,20 @@ def test_short_rows_get_no_histograms_that_outgrow_them():
         default_for(radix, M=10**6, N=8)
 
 
-@pytest.mark.parametrize(("name", "target"), [(name, target) for name in SPECS for target in ("sm90", "gfx942")])
-@pytest.mark.sampled(2 * len(SPECS))
+# Every target gets three kernels that have every method.
+COMPILED = dict.fromkeys(
+    [
+        *itertools.product(SPECS | SORTS, ("sm90", "gfx942")),
+        *itertools.product(("best", "quantiles", "bucketed"), TARGETS),
+    ]
+)
+
+
+@pytest.mark.parametrize(("name", "target"), COMPILED)
+@pytest.mark.sampled(len(COMPILED))
 def test_every_variant_compiles(build, name, target):
     with verifying():
-        built = build(SPECS[name])
+        built = build((SPECS | SORTS)[name])
     kernel, device = built.program.kernel(name), typical(TARGETS[target])
     trial = built.trial(name, reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0]))
     values, binaries = trial.binding.known | device.values, []

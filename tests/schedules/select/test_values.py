@@ -82,6 +82,31 @@ def test_each_segment_of_a_packed_batch_is_sorted(build, device):
     assert_same(got["places"], torch.stack(places), "places")
 
 
+@pytest.mark.parametrize("size", [9, 25])
+@pytest.mark.sampled(2)
+def test_a_rank_of_a_short_window(build, device, size):
+    text = SPECS["windows"].replace("j < 9", f"j < {size}").replace("N + 8", f"N + {size - 1}")
+    x, rank = awkward_rows(64), torch.arange(65 - size, dtype=torch.int32) % (size + 2) - 1
+    values, places = stable_sort(x.unfold(1, size, 1), size + 1)
+    at = (rank % (size + 1)).long()[:, None].expand(len(x), -1, 1)
+    for variant, got in results(build(text), "windows", device, {"x": x, "rank": rank}).items():
+        assert_same(got["value"], values.gather(2, at)[..., 0], variant)
+        assert_same(got["place"], places.gather(2, at)[..., 0], variant)
+
+
+@pytest.mark.parametrize("name", ["retrieved", "nearest"])
+@pytest.mark.sampled(2)
+def test_a_wide_product_is_selected_from_by_its_tiles_maxima(build, device, name):
+    generator = torch.Generator().manual_seed(0)
+    q, x = (torch.randint(-2, 3, (rows, 16), generator=generator).half() for rows in (3, 777))  # exact, with ties
+    x[700, 0], allowed = NAN, torch.arange(777) % 400 > 70
+    inputs, z = {"q": q, "x": x, "K": 3}, -(q[:, None] - x).float().square().sum(2)
+    if name == "retrieved":
+        inputs, z = inputs | {"allowed": allowed}, (q.float() @ x.float().T).where(allowed, -INF)
+    (got,) = results(build(SPECS[name]), name, device, inputs, ["tile_maxima_row"]).values()
+    assert_same(got["ids"], stable_sort(z, 3)[1], "ids")
+
+
 def test_a_gemm_selects_in_its_epilogue(build, device):
     generator = torch.Generator().manual_seed(0)
     x, w = (torch.randint(-1, 2, (rows, 40), generator=generator).half() for rows in (19, 23))  # exact, with ties
