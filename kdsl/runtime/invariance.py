@@ -9,10 +9,11 @@ from kdsl.runtime import configs, formula
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.choice import Choice
 from kdsl.runtime.description import Value, Variant
+from kdsl.runtime.internals.tracing import backward_pass
 from kdsl.runtime.layout import Layout
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
-_determinism_requests: list[None] = []
+_determinism_requests: list[int] = []  # by backward pass, so that one which raises leaves no other deterministic
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
@@ -46,14 +47,15 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
 
 
 def is_deterministic() -> bool:
-    return bool(_determinism_requests) or torch.are_deterministic_algorithms_enabled()
+    is_requested = bool(_determinism_requests) and backward_pass() in _determinism_requests
+    return is_requested or torch.are_deterministic_algorithms_enabled()
 
 
 def make_backward_deterministic(output: torch.Tensor) -> None:
     """Of the one kernel whose result this is."""
     if (node := output.grad_fn) is not None:
-        node.register_prehook(lambda _: _determinism_requests.append(None))
-        node.register_hook(lambda *_: _determinism_requests.pop())
+        node.register_prehook(lambda _: _determinism_requests.append(backward_pass()))
+        node.register_hook(lambda *_: _determinism_requests.remove(backward_pass()))
 
 
 def variants_with_atomics(variants: tuple[Variant, ...]) -> frozenset[str]:

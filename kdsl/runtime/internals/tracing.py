@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext
 # Not zero under torch.export, make_fx and whatever else watches each op.
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 _has_function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # its number, or -1 outside one
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # under torch.func
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
