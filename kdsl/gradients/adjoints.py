@@ -56,6 +56,8 @@ class ReversePass:
         self._loads: dict[Tensor, list[tuple[Load, Term]]] = {}
         self._arrivals = itertools.count()
         self._inputs, self._picks = inputs, Picks(forward)
+        self._deltas: set[Term] = set()  # what each `attend` sends to its logsumexp
+        self._row_sums: dict[Expr, Expr] = {}  # for a softmax's weights, what its scores' adjoints add up to
         self._is_active = functools.cache(self._depends_on_an_input)
 
     def follows(self, equation: Equation) -> bool:
@@ -80,6 +82,8 @@ class ReversePass:
         while self._queue:
             node = heapq.heappop(self._queue)[-1]
             terms = self._terms.pop(node)
+            if isinstance(node, Reduce) and node in self._forward.totals:
+                self._row_sums[self._forward.weights(node)] = self._own_adjoint(node, terms)
             matmuls = [each for each in terms if each.rounding and not node.reach.issuperset(each.indices)]
             terms = merged(each for each in terms if each not in matmuls) + matmuls  # each keeps its two operands
             if isinstance(node, Load):
@@ -89,6 +93,12 @@ class ReversePass:
             for term in terms if self._defers_sums(node) else [self._adjoint(node, terms)]:
                 for operand, flow in self._flows(node, term):
                     self.send(operand, flow)
+
+    def _own_adjoint(self, total: Reduce, terms: list[Term]) -> Expr:
+        """Of a logsumexp that the spec uses by itself, apart from its softmax."""
+        own = (each for each in terms if each not in self._deltas)
+        parts = [summed(each, total.reach, self._forward.prover, self._names, must_know_if_empty=False) for each in own]
+        return guarded(*added([(each.guard, each.value) for each in parts])) if parts else NOTHING
 
     def _depends_on_an_input(self, node: Expr) -> bool:
         if isinstance(node, Load):
@@ -100,7 +110,7 @@ class ReversePass:
     def send(self, node: Expr, term: Term) -> None:
         if not self._is_active(node):
             return
-        node, term = in_two_steps(*self._picks.among_all(node, term), self._forward, self._storage)
+        node, term = in_two_steps(*self._picks.among_all(node, term), self._row_sums, self._forward, self._storage)
         if not isinstance(node, Load) and (reduces(node) or self._forward.has_dot(term.value)):
             node, term = by_groups(node, term, self._forward, self._storage)
         if node not in self._terms:
@@ -203,7 +213,8 @@ class ReversePass:
         weights = self._forward.weights(total)
         value, kept, scale = self._without_dropout(node.value, node.reach - total.reach)
         yield value, replace(inside, value=product((guarded(kept, weights), scale, term.value)))
-        yield total, replace(term, value=negated(times(term.value, node)), rounding=None)
+        self._deltas.add(delta := replace(term, value=negated(times(term.value, node)), rounding=None))
+        yield total, delta
         of_weights = replace(inside, value=times(term.value, value))
         scored = total.reach.union(node.indices)
         of_weights = summed(of_weights, scored, self._forward.prover, self._names, must_know_if_empty=True)

@@ -4,10 +4,12 @@ As they stand they would work out each score on its own. Each is cut in two, so 
 on the tensor cores and leaves partial sums whose size is linear in the length.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, summand_of, widest
 from kdsl.analysis.subscripts import expression_of, linear_in
+from kdsl.gradients.algebra import NOTHING, factors_of, negated, plus, product, times
 from kdsl.gradients.forward import Forward
 from kdsl.gradients.rewriting import unlike
 from kdsl.gradients.storage import Storage
@@ -35,7 +37,9 @@ from kdsl.transforms.rewriter import Rewriter
 _BLOCK = Const(64)  # the side of a block of scores; a thread holds four such tiles
 
 
-def in_two_steps(node: Expr, term: Term, forward: Forward, storage: Storage) -> tuple[Expr, Term]:
+def in_two_steps(
+    node: Expr, term: Term, row_sums: Mapping[Expr, Expr], forward: Forward, storage: Storage
+) -> tuple[Expr, Term]:
     """An operand of a score and a term of its adjoint, as they are once the first step has been stored."""
     dots = (each for each in reducers_in(term.value) if is_matmul(each) and each.reach.issubset(term.indices))
     score = next(filter(forward.is_as_large_as_scores, dots), None)
@@ -54,7 +58,28 @@ def in_two_steps(node: Expr, term: Term, forward: Forward, storage: Storage) -> 
     if node.reach.issuperset(kept):
         return node, term
     partial = summed(term, kept, forward.prover, forward.names, must_know_if_empty=True)
+    if lacking is columns:
+        partial = replace(partial, value=plus(partial.value, _correction(term, kept, row_sums, forward)))
     return node, storage.staged(partial, "partial") or term
+
+
+def _correction(term: Term, kept: list[Index], row_sums: Mapping[Expr, Expr], forward: Forward) -> Expr:
+    """For `sum(j: ds * t)`, where `t` may be far from 0, as a slope's distances are.
+
+    `delta` comes from a rounded output, and that sum has its error times the softmax's mean of `t`. The error is also
+    what `sum(j: ds)` has beyond its exact value, so two more sums in the same loop take it out.
+    """
+    constant, factors = factors_of(term.value)
+    weights = [each for each in factors if each in row_sums]
+    spreads = [each for each in factors if forward.has_dot(each) and each not in (*weights, *forward.nodes)]
+    rest = [each for each in factors if each not in (*weights, *spreads)]
+    if len(weights) != 1 or len(spreads) != 1 or all(each.reach.issubset(kept) for each in rest):
+        return NOTHING
+    ds, mean = (
+        summed(replace(term, value=each), kept, forward.prover, forward.names, must_know_if_empty=False).value
+        for each in (product((*weights, *spreads)), product((*weights, *rest), constant))
+    )
+    return times(plus(row_sums[weights[0]], negated(ds)), mean)
 
 
 def _by_diagonals(

@@ -242,9 +242,7 @@ def faults_on_hopper(built, name, given=(), split=1, **sizes):
 @pytest.mark.gpu
 @on_hopper
 @pytest.mark.parametrize("spec", SPECS)
-def test_the_hopper_variant_of_other_specs(spec, build, request):
-    if spec == "learned slopes":
-        request.applymarker(pytest.mark.xfail(reason="a negative slope multiplies the rounding of delta by hundreds"))
+def test_the_hopper_variant_of_other_specs(spec, build):
     size = 64 if len(spec) % 2 else 80
     assert faults_on_hopper(build(SPECS[spec]), "f", B=2, G=2, R=3, H=4, L=333, D=size, w=150) == []
 
@@ -283,6 +281,23 @@ def test_a_nan_reaches_only_the_gradients_that_depend_on_it(spoilt):
         torch.testing.assert_close(got[name], each, atol=0.02 * each.nan_to_num().abs().max(), rtol=0, equal_nan=True)
 
 
+def test_far_keys_do_not_magnify_the_rounding_of_the_output_in_a_slope_s_gradient(build, device):
+    text = """
+    kernel f(q: bf16[L, D], k: bf16[L, D], v: bf16[L, D], slope: f32[]) -> (o: bf16[L, D], lse: f32[L]):
+        let s = sum(d: q[i, d] * k[j, d]) / sqrt(D) + slope * (i - j)
+        o[i, e] = attend(j <= i: s, v[j, e])
+        lse[i] = logsumexp(j <= i: s)
+    grad f -> (slope)
+    """
+    q, k, v, do = torch.randn(4, 200, 16, generator=torch.Generator().manual_seed(0)).bfloat16().to(device)
+    slope, dlse = torch.tensor(0.5, device=device, requires_grad=True), torch.full((200,), 1e-3, device=device)
+    distance = torch.arange(200, device=device)[:, None] - torch.arange(200, device=device)
+    scores = (q.double() @ k.double().T / 4 + slope.double() * distance).masked_fill(distance < 0, -torch.inf)
+    wanted = torch.autograd.grad((scores.softmax(1) @ v.double(), scores.logsumexp(1)), slope, (do, dlse))
+    found = torch.autograd.grad(build(text).module.f(q, k, v, slope), slope, (do, dlse))
+    torch.testing.assert_close(found, wanted, rtol=2e-3, atol=0)
+
+
 def test_a_backward_can_be_made_deterministic_by_itself(device):
     q, seen = torch.randn(1, 1, 5, 16, device=device).half().requires_grad_(), []
     o = stock().module.attention(q, q, q)
@@ -290,6 +305,10 @@ def test_a_backward_can_be_made_deterministic_by_itself(device):
     with registered(lambda kernel, _: seen.append((kernel.name, is_deterministic())), Kernel.checks):
         o.sum().backward()
     assert (BACKWARD, True) in seen and not is_deterministic()
+    make_backward_deterministic(o := stock().module.attention(q, q, q))
+    with registered(lambda *_: 1 / 0, Kernel.checks), pytest.raises(ZeroDivisionError):
+        o.sum().backward()
+    assert not is_deterministic()
 
 
 @pytest.mark.gpu
