@@ -1,6 +1,8 @@
 """Mangles the project's own specs, and takes each through the whole build.
 
-python -m tests.package.mutants FIRST_SEED COUNT
+python -m tests.package.mutants FIRST_SEED COUNT [REGEX]
+
+With REGEX, only kernels that contain it are mangled.
 """
 
 import ast
@@ -20,34 +22,15 @@ from kdsl.semantics import load_text
 ROOT = Path(__file__).parents[2]
 TOKEN = re.compile(r'"[^"\n]*"|\d+\.\d+|\w+|\.\.|\*\*|//|\?\?|->|[<>=!+]=|<<|>>|\n *|\S')
 WORDS = """0 1 2 -1 64 2147483648 9223372036854775807 1e999 0.5 true inf i8 i64 bool float e4m3 sum max min mean argmax
-logsumexp attend exp abs floor tf32 cdiv not in if const inout unique T.max f32[] 9**9**9""".split()  # noqa: SIM905
-OPERATORS = [
-    "+",
-    "-",
-    "*",
-    "/",
-    "//",
-    "%",
-    "**",
-    "<<",
-    ">>",
-    "&",
-    "|",
-    "^",
-    "<",
-    "<=",
-    ">=",
-    "==",
-    "!=",
-    "??",
-    "and",
-    "or",
-]
+logsumexp attend exp abs floor tf32 cdiv not in if const inout unique T.max f32[] 9**9**9 state from grad""".split()  # noqa: SIM905
+OPERATORS = "+ - * / // % ** << >> & | ^ < <= >= == != ?? and or".split()  # noqa: SIM905
 KINDS = [
-    ["sum", "fast_sum", "mean", "max", "min", "argmax", "logsumexp"],
+    ["sum", "fast_sum", "mean", "max", "min", "argmax", "logsumexp", "prod"],
+    ["top", "argtop", "cutoff", "attend"],
+    ["let", "state"],
     ["f32", "f16", "bf16", "e4m3", "i8", "u8", "i32", "i64", "bool"],
-    ["exp", "log", "sqrt", "tanh", "abs", "floor", "f16", "i32", "tf32"],
-    ["cdiv", "maximum", "minimum"],
+    ["exp", "log", "sqrt", "tanh", "abs", "floor", "f16", "i32", "tf32", "detach", "uniform"],
+    ["cdiv", "maximum", "minimum", "uniform"],
     ["=", "+="],
     OPERATORS,
 ]
@@ -58,7 +41,7 @@ HANG_SECONDS = 20
 def originals() -> list[str]:
     """Each kernel with its backward kernels and other items, under the defs that it may need."""
     found = []
-    alone = sorted([*ROOT.glob("tests/*/*.kspec"), *ROOT.glob("examples/*.kspec")])
+    alone = sorted([*ROOT.glob("tests/**/*.kspec"), *ROOT.glob("examples/**/*.kspec")])
     for files in [sorted(ROOT.glob("specs/*.kspec")), *([path] for path in alone)]:
         text = re.sub(r"#.*|^use .*", "", "".join(path.read_text(encoding="utf-8") for path in files), flags=re.M)
         items = re.findall(r"^((\w+) (\w+).*\n(?:[\s)].*\n|\n)*)", re.sub(r"\n\s*\n", "\n", text), re.M)
@@ -105,9 +88,9 @@ def mutate(text: str, rng: random.Random) -> str:
     return text[: token.start()] + new + text[end:]
 
 
-def mutant(seed: int) -> str:
+def mutant(seed: int, only: str = "") -> str:
     rng = random.Random(seed)
-    text = rng.choice(originals())
+    text = rng.choice([each for each in originals() if re.search(only, each)])
     for _ in range(rng.choice([1, 1, 2])):
         text = mutate(text, rng)
     return text
@@ -129,19 +112,19 @@ def builds(text: str) -> bool:
     return True
 
 
-def main(first: int, count: int) -> None:
+def main(first: int, count: int, only: str = "") -> None:
     signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     outcomes: Counter[str] = Counter()
     for seed in range(first, first + count):
         signal.setitimer(signal.ITIMER_VIRTUAL, HANG_SECONDS)
         try:
-            outcomes["built" if builds(mutant(seed)) else "refused"] += 1
+            outcomes["built" if builds(mutant(seed, only)) else "refused"] += 1
         except (Exception, KeyboardInterrupt):
             outcomes["failed"] += 1
-            print(f"seed {seed}:\n{mutant(seed)}\n{traceback.format_exc(-4)}", flush=True)
+            print(f"seed {seed}:\n{mutant(seed, only)}\n{traceback.format_exc(-4)}", flush=True)
     print(dict(outcomes))
     sys.exit(outcomes["failed"] > 0)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])
