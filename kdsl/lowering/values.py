@@ -105,8 +105,8 @@ def _operation(scope: Scope, node: Op) -> Value:
             return tensor(first).to(INT)
         case "segment_of":
             return memory.segment_of(scope, first, last)
-        case "merged_place":
-            return selection.merged_place(scope, *node.args)
+        case "merged_key":
+            return selection.merged_key(scope, *node.args)
         case "best_first":
             return selection.best_first(scope, *node.args)
         case "claim_slots":

@@ -15,6 +15,7 @@ from kdsl.schedules.plans.backward import BackwardPlanner, Planned
 from kdsl.schedules.plans.epilogue_selection import selecting_variants
 from kdsl.schedules.plans.slabs import with_slabs
 from kdsl.schedules.plans.stages import Staging, stagings
+from kdsl.schedules.plans.tile_maxima import by_tile_maxima
 from kdsl.schedules.plans.variants import sized_by_the_call, staged_variants, when_linear
 from kdsl.schedules.scan.planning import plan_states, prefix_variants, without_unread_states
 from kdsl.schedules.selection import Offer, general_variants, offer_for, when_served
@@ -64,6 +65,7 @@ def _plan_without_states(kernel: Kernel, equations: Equations, rewriter: Rewrite
     warnings = [*(_missed_tensor_cores(kernel, whole, rewriter) if is_slow else ()), *_copies(kernel, variants[0])]
     cleared = {output.name: writes.when_to_clear(output, whole.equations, rewriter) for output in kernel.outputs}
     variants += selecting_variants(equations, rewriter)
+    variants += staged_variants(by_tile_maxima(equations, rewriter), kernel, rewriter)
     return [*prefix_variants(kernel, equations, rewriter), *variants], cleared, warnings
 
 

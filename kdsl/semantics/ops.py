@@ -141,8 +141,8 @@ OPS = {
     "order_key": OpInfo(1, Rule.TO_INT, None, "kl.order_key", instructions=5),  # an integer in a float's order
     "from_order_key": OpInfo(1, Rule.TO_FLOAT, None, "kl.from_order_key", instructions=4),
     "sum_before": OpInfo(2, Rule.NUMERIC, None, "kl.sum_before", instructions=8),  # along an index that is held
-    # Of a key in sorted runs, as a load, its row's two ends, and the bits of a run's length.
-    "merged_place": OpInfo(4, Rule.TO_INT, None, None),
+    # Of a tile's first key in sorted runs, as a load, its lanes, where two runs meet, their length, and the row's ends.
+    "merged_key": OpInfo(6, Rule.INTEGER, None, None),
     # Of a row's keys, their maximum, their index and a count: so many of the greatest in order, in the first places.
     "best_first": OpInfo(4, Rule.TO_I64, None, None),
     # Of a list's length, as a load, and the number of slots that each point adds to it: the first of those.
