@@ -22,16 +22,18 @@ from kdsl.transforms.selection import selections_in
 def cuts_around_selections(
     equations: Equations, stores: Stores, rewriter: Rewriter
 ) -> tuple[list[Cut], Equations] | None:
-    """First the dots that selections need, and then the selections themselves, if other work is left."""
+    """First the reducers that selections need, and then the selections themselves, if other work is left."""
     selections = selections_in(equations)
     dots = {each for each in dots_in(equations) if not isinstance(each, Selection)} if selections else set()
     if not dots and not _has_other_work(equations, selections):
         return ([], equations) if selections else None  # the variants for long rows store what they need
+    # Keys that are also used outside, as in `p >= top(e: p, k)`, must round alike in both stages.
+    outside = set(walk(*expressions_of(equations), skipping=selections))
     inside = {
         _with_its_cast(node, selection): selection.index
         for selection in selections
         for node in topmost(*selection.children)
-        if not dots.isdisjoint(reducers_in(node)) and not isinstance(node, Selection)
+        if (selection.body in outside or not dots.isdisjoint(reducers_in(node))) and not isinstance(node, Selection)
     }
     # A statistic of the keys, such as a softmax's total, can then read them from scratch too.
     keys = {node: index for node, index in inside.items() if index in node.axes}
@@ -49,7 +51,13 @@ def cuts_around_selections(
 
 
 def _has_other_work(equations: Equations, selections: list[Selection]) -> bool:
-    """Whether what is selected is used along a further index, as where whole rows are gathered by it."""
+    """Whether what is selected is used along a further index, as where whole rows are gathered by it.
+
+    So it is in a sum over the rows, such as a router's balance loss, which would leave few programs to select.
+    """
+    for total in (each for each in reducers_in(*expressions_of(equations)) if not isinstance(each, Selection)):
+        if any(each in selections and not each.row_reach.isdisjoint(total.indices) for each in reducers_in(total)):
+            return True
     own = frozenset[Index]().union(*(each.reach | {each.index} for each in selections))
     users = tuple(each for each in equations if selections_in((each,)))
     keys = {load.tensor for load in loads_in(*selections)}

@@ -88,6 +88,15 @@ def test_attention_under_a_top_k_mask_is_still_a_stream():
     assert default_for(plan_of("sparse_attention"), H=8, L=1024, D=64, K=32)["variant"] == "staged_stream"
 
 
+def test_a_sum_over_the_rows_leaves_their_selection_to_many_programs():
+    plan = plan_of("balance")
+    assert default_for(plan, M=16384, E=128, K=4)["variant"].startswith("staged_")
+    launches = next(each for each in plan.variants if each.name.startswith("staged_")).launches
+    kinds = [{reducer.kind for reducer in each.fusion.reducers} for each in launches]
+    selecting = next(at for at, each in enumerate(kinds) if "nth" in each)
+    assert not any("sum_of_exp" in each for each in kinds[selecting:])  # or the keys could round in two ways
+
+
 def test_rows_are_gathered_by_a_launch_of_their_own():
     assert default_for(plan_of("kept_rows"), M=256, N=196, D=1024, K=49)["variant"].startswith("staged_")
 
