@@ -3,6 +3,7 @@
 Partial results go through the same update, since a merge is a reducer over the parts.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Iterable
 
@@ -52,8 +53,17 @@ def merge(node: Reduce, a: Value, b: Value) -> Value:
 
 
 def across(node: Reduce, tile: Value, dimensions: Iterable[int], keep: bool = True) -> Value:
+    dimensions = list(dimensions)
+    tile = _joined(tile, dimensions)
     for dimension in dimensions:
         tile = ops.reduce(_ACROSS[PRIMITIVES[node.kind].merge][0], tile, dimension, keep)
+    return tile
+
+
+def _joined(tile: Value, dimensions: list[int]) -> Value:
+    """For a reduction over all these dimensions. Joined, they need one round of shuffles and not one each."""
+    for outer, inner in itertools.pairwise(sorted(dimensions)):
+        tile = ops.call(tile.type, "kl.join_axes", tile, outer, inner)
     return tile
 
 
@@ -247,6 +257,10 @@ class _Deviations(Accumulator):
         if not dimensions:
             return count, total, squares
         counts, totals = count, total
+        if len(dimensions) > 1:
+            counts, totals = (
+                _joined(ops.broadcast_to(each, (count + total).shape), dimensions) for each in (count, total)
+            )
         for dimension in dimensions:  # summed alone, a mask would take the layout of its sum, in every thread
             type = across(self.node, counts + totals, [dimension]).type
             both = ops.call(Type(), "kl.sum_both", counts, totals, dimension)

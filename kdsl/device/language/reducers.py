@@ -26,6 +26,16 @@ def reduce_to_scalar(x: tl.tensor, axis: tl.constexpr, reduce: tl.constexpr) -> 
 
 
 @triton.jit
+def join_axes(x: tl.tensor, outer: tl.constexpr, inner: tl.constexpr) -> tl.tensor:
+    """Moves all of the outer axis into the inner one, unless an axis between them has several elements."""
+    JOINED: tl.constexpr = (1, x.shape[outer] * x.shape[inner])
+    if inner == outer + 1 or (inner == outer + 2 and x.shape[outer + 1] == 1):
+        return x.reshape(x.shape[:outer] + x.shape[outer + 1 : inner] + JOINED + x.shape[inner + 1 :])
+    else:
+        return x
+
+
+@triton.jit
 def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
 
