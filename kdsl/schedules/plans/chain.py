@@ -47,7 +47,9 @@ def numbered(variants: Sequence[Variant], number: int, written: str) -> Variant:
     for variant in variants:
         is_chosen = equal(selector, variant.name) if len(variants) > 1 else TRUE
         choice = _Choice(_renamed(variant, number, is_chosen, written), is_chosen)
-        choices += [choice] if _knob_order([*choices, choice]) is not None else []
+        if _knob_order([*choices, choice]) is None:
+            choice = _Choice(_renamed(variant, number, is_chosen, written, shares_knobs=False), is_chosen)
+        choices.append(choice)
     knobs = [_merged(name, choices) for name in _knob_order(choices) or ()]
     selection = [_selection(selector, choices)] if len(variants) > 1 else []
     return Variant(
@@ -65,12 +67,13 @@ def numbered(variants: Sequence[Variant], number: int, written: str) -> Variant:
     )
 
 
-def _renamed(variant: Variant, number: int, is_chosen: Formula, written: str) -> Variant:
+def _renamed(variant: Variant, number: int, is_chosen: Formula, written: str, shares_knobs: bool = True) -> Variant:
     """A stage's variants share their knobs, and a plan its coefficients. Other terms and scratch are their own."""
     suffix = f"_{number}" if is_chosen is TRUE else f"_{variant.name}_{number}"
     private = (each for each in variant.terms if not text(each).startswith(("fitted.", "invariance.")))
     terms = {each: Term(text(each) + suffix, max(each.types)) for each in private}
-    knobs = {each.knob: replace(each.knob, name=f"{each.name}_{number}") for each in variant.knobs}
+    knob_suffix = f"_{number}" if shares_knobs else suffix
+    knobs = {each.knob: replace(each.knob, name=each.name + knob_suffix) for each in variant.knobs}
     tensors = {each.tensor.name: each.tensor.name + suffix for each in variant.scratch}
     owner = replace(variant, name=f"{written}_{variant.name}")
     launches = (
@@ -87,7 +90,10 @@ def _renamed(variant: Variant, number: int, is_chosen: Formula, written: str) ->
         return replace(tensor, name=tensors.get(tensor.name, tensor.name), condition=is_chosen & tensor.condition)
 
     scratch = (replace(e, tensor=own(e.tensor), otherwise=e.otherwise and own(e.otherwise)) for e in variant.scratch)
-    return substituted(replace(variant, launches=tuple(launches), scratch=tuple(scratch)), terms | knobs)
+    ranges = (
+        variant.knobs if shares_knobs else tuple(replace(each, group=suffix + each.group) for each in variant.knobs)
+    )
+    return substituted(replace(variant, launches=tuple(launches), scratch=tuple(scratch), knobs=ranges), terms | knobs)
 
 
 def _terms_of(variants: list[Variant]) -> dict[Formula, Formula]:
