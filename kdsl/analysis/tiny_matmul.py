@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, reduces
 from kdsl.semantics.kernel import Equation, expressions_of
@@ -17,6 +18,12 @@ def when_tiny(equations: Sequence[Equation]) -> Expr:
         return FALSE
     condition = build.all_of(_when_few(each.indices) & _when_few_results(each) for each in reducers)
     return condition if condition is TRUE or all(map(_has_many_matrices, reducers)) else FALSE
+
+
+def has_only_thin_matmuls(equations: Sequence[Equation]) -> bool:
+    """Whether each has a few rows or a few columns in every call, so that a loop nest may be the quicker."""
+    matmuls = list(filter(is_matmul, reducers_in(*expressions_of(equations))))
+    return bool(matmuls) and all(map(barely_reused, matmuls)) and not streams_in(equations)
 
 
 def barely_reused(reducer: Reduce) -> list[Load]:

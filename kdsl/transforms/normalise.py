@@ -15,6 +15,7 @@ from kdsl.transforms.canonical.reducer_domains import reducer_domains
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import cover_tails
+from kdsl.transforms.unrolling import without_scatter_taps, without_short_dots
 from kdsl.transforms.widening import widen_integers
 from kdsl.transforms.writes import store_zeros_inline
 
@@ -51,6 +52,7 @@ _OF_THE_KERNEL: dict[str, Transform] = {
     "capped_ranges": end_capped_ranges,
     "tags": binders.tag_namesakes,
     "arithmetic": arithmetic.canonical_arithmetic,
+    "scatter_taps": without_scatter_taps,
     "equation_domains": equation_domains,
     "accumulation": lower_accumulation,
     "index_names": names.unify_indices,
@@ -65,6 +67,7 @@ _OF_THE_KERNEL: dict[str, Transform] = {
     "term_order": order.order_terms,
     "order": order.order_equations,
     **_OF_VALUES,
+    "short_dots": without_short_dots,
 }
 _OF_A_STAGE: dict[str, Transform] = {"ragged_tails": cover_tails}  # these follow the planner's cuts
 TRANSFORMS = _OF_THE_KERNEL | _OF_A_STAGE

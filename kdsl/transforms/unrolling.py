@@ -1,37 +1,86 @@
-"""Writes out a reducer over a few points, such as a convolution's taps, so that each point loads a plain tile."""
+"""Writes out an index of a few points, such as a convolution's taps, so that each point has a plain tile."""
 
 import functools
 import itertools
-import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.kernel import Equation
 from kdsl.semantics.primitives import PRIMITIVES
-from kdsl.transforms.rewriter import Rewriter
+from kdsl.transforms.rewriter import Equations, Rewriter
 
-_MOST_NODES = 60
+_MOST_NODES, _MOST_COORDINATES = 60, 4
 
 
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
-    if not isinstance(node, Reduce) or node.value is not None or node.kind not in PRIMITIVES:
-        return node
-    is_count = node.kind == "sum" and node.body is ONE  # as of the taps that a mean has in range
-    if node.types != F32 and not is_count:
-        return node
-    bounds = [[int(each.value) for each in index.children if isinstance(each, Const)] for index in node.indices]
-    ranges = [range(*each) if len(each) == 2 else () for each in bounds]  # only if the spec gives both as numbers
-    parts = list(walk(node.predicate, node.body))
-    if not 1 < math.prod(map(len, ranges)) <= MOST_POINTS or len(parts) > _MOST_NODES:
-        return node
-    if reducers_in(node.predicate, node.body) or _reads_runs(node):
-        return node
+    if isinstance(node, Reduce) and _can_write_out(node, MOST_POINTS) and not _reads_runs(node):
+        return _written_out(node, rewriter)
+    return node
+
+
+def without_short_dots(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Sums over coordinates or colours whose loads many results share. No schedule then takes one for a matmul."""
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or node.kind != "sum" or not _can_write_out(node, _MOST_COORDINATES):
+            return node
+        loads = [each for each in loads_in(node.body) if not each.axes.isdisjoint(node.indices)]
+        is_shared = len(loads) > 1 and not any(each.axes >= node.axes for each in loads)
+        return _written_out(node, rewriter) if is_shared else node
+
+    return rewriter.apply(equations, rule)
+
+
+def without_scatter_taps(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A `+=` to the neighbours of a loaded place, as in the gradient of bilinear sampling, has one for each."""
+
+    def taps(equation: Equation) -> list[Index]:
+        places = (each for each in equation.subscripts if equation.accumulates and loads_in(each, skipping=each.axes))
+        moving = frozenset().union(*(each.axes for each in places))
+        whole = {each for load in loads_in(*equation.expressions) for each in load.subscripts}
+        return [index for index in equation.indices if index in moving - whole and _points([index])]
+
+    return tuple(each for equation in equations for each in at_each_point(equation, taps(equation), rewriter))
+
+
+def at_each_point(equation: Equation, indices: Sequence[Index], rewriter: Rewriter) -> Equations:
+    """An equation for each point of these indices, if those are few."""
+    if not indices or not 0 < len(points := _points(indices)) <= MOST_POINTS:
+        return (equation,)
+    rest = replace(equation, indices=tuple(index for index in equation.indices if index not in indices))
+    return tuple(rewriter.rebind(rest, at) for at in points)
+
+
+def _points(indices: Sequence[Index]) -> list[dict[Index, Const]]:
+    """None unless the spec gives all bounds as numbers, and no more than one too many."""
+    bounds = ([int(each.value) for each in index.children if isinstance(each, Const)] for index in indices)
+    points = itertools.product(*(range(*each)[: MOST_POINTS + 1] if len(each) == 2 else () for each in bounds))
+    return [dict(zip(indices, map(Const, each), strict=True)) for each in itertools.islice(points, MOST_POINTS + 1)]
+
+
+def _is_count(node: Reduce) -> bool:
+    """As of the taps that a mean has in range."""
+    return node.kind == "sum" and node.body is ONE
+
+
+def _can_write_out(node: Reduce, most_points: int) -> bool:
+    if node.value is not None or node.kind not in PRIMITIVES or (node.types != F32 and not _is_count(node)):
+        return False
+    if not 1 < len(_points(node.indices)) <= most_points:
+        return False
+    return len(list(walk(node.predicate, node.body))) <= _MOST_NODES and not reducers_in(node.predicate, node.body)
+
+
+def _written_out(node: Reduce, rewriter: Rewriter) -> Expr:
     operator, identity = PRIMITIVES[node.kind].merge, PRIMITIVES[node.kind].identity
-    body, otherwise = (ONE, ZERO) if is_count else (build.as_float(node.body), Const(identity))
+    body, otherwise = (ONE, ZERO) if _is_count(node) else (build.as_float(node.body), Const(identity))
     term = build.select(node.predicate, body, otherwise)
-    points = (dict(zip(node.indices, map(Const, point), strict=True)) for point in itertools.product(*ranges))
-    return functools.reduce(functools.partial(build.op, operator), (rewriter.substitute(term, at) for at in points))
+    terms = (rewriter.substitute(term, at) for at in _points(node.indices))
+    return functools.reduce(functools.partial(build.op, operator), terms)
 
 
 def _reads_runs(reducer: Reduce) -> bool:
