@@ -7,7 +7,7 @@ from dataclasses import replace
 from kdsl.diagnostics import error
 from kdsl.ir import ops
 from kdsl.ir.statements import Return
-from kdsl.ir.values import FALSE, TRUE, Type, Value
+from kdsl.ir.values import FALSE, TRUE, ZERO, Type, Value
 from kdsl.lowering import latency, memory, pairs, reducers, selection, stores, tiles, windows
 from kdsl.lowering.checks import add_checkers
 from kdsl.lowering.parameters import INT, constant, presence, size
@@ -24,6 +24,7 @@ from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
 from kdsl.semantics.formula import config, equal, gpu, where
 from kdsl.semantics.limits import MOST_LOOPS
 from kdsl.transforms.loaded_bounds import may_be_any
+from kdsl.transforms.segments import offsets_of
 
 _Accumulators = dict[Reduce, reducers.Accumulator]
 _RESIDENT_WARPS = 64  # of an SM
@@ -31,6 +32,7 @@ _RESIDENT_WARPS = 64  # of an SM
 
 def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
+    scope.rule = functools.partial(windows.lower_gather, scope.rule)
     if clamped := clamped_loads(launch.fusion, launch.tiling):
         scope.rule = functools.partial(windows.lower_clamped, clamped, scope.rule)
     if found := find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover):
@@ -148,7 +150,9 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
         raise error(f"this kernel's loops nest more than {MOST_LOOPS} deep", None, hint)
     index, launch = loop.index, scope.launch
     lo, hi = scope.local(index.lo, f"{index.name}_lo"), scope.local(index.hi, f"{index.name}_hi")
-    bounds = _share(scope, index, *_range(scope, loop, lo, hi))
+    # Each segment of a tile starts at its own first row, since no two have a row in common.
+    is_relative = offsets_of(index) is not None and _is_tile(scope, index.lo)
+    bounds = _share(scope, index, *(_longest(scope, loop, hi - lo) if is_relative else _range(scope, loop, lo, hi)))
     scope.builder.pin(lo, hi, *bounds)
     stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
     unroll, is_whole = None, FALSE
@@ -164,7 +168,10 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
         with scope.builder.loop(name, *bounds, carries=carries, num_stages=stages, loop_unroll_factor=unroll) as start:
             inner = scope.inner()
             inner.reread = scope.reread - {index} if is_last_pass else scope.reread | {index}
-            tiles.bind_tile(inner, index, start, hi, lo if _is_tile(scope, index.lo) else None, is_whole)
+            if is_relative:
+                tiles.bind_tile(inner, index, lo + start, hi)
+            else:
+                tiles.bind_tile(inner, index, start, hi, lo if _is_tile(scope, index.lo) else None, is_whole)
             _block(inner, loop.body, accumulators, is_last_pass, depth)
 
 
@@ -187,6 +194,11 @@ def _range(scope: Scope, loop: loops.Loop, lo: Value, hi: Value) -> tuple[Value,
         hi = hi if index.hi.types == expr.INT else ops.apply("kl.saturate", scope.tensor(index.hi), INT)
         hi = ops.named(f"{index.name}_end", ops.call(Type(INT), "kl.loop_end", lo, hi, live, INT))
     return lo, hi
+
+
+def _longest(scope: Scope, loop: loops.Loop, lengths: Value) -> tuple[Value, Value]:
+    live = scope.mask(loop.index.lo.reach, loop.conditions)
+    return ZERO, ops.named(f"{loop.index.name}_longest", ops.call(Type(INT), "kl.loop_end", ZERO, lengths, live, INT))
 
 
 def _share(scope: Scope, index: Index, start: Value, end: Value) -> tuple[Value, Value, Value]:

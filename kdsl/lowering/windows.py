@@ -1,6 +1,6 @@
-"""Loads of windows along a row, which go an element at a time. Their subscripts are clamped, and they have no mask.
+"""Loads that go an element at a time: gathers, and windows along a row, which are clamped and have no mask.
 
-A mask takes three instructions for each such load. A clamp is shared by all the loads of a row or a column.
+A mask takes three instructions for each load of a window. A clamp is shared by all those of a row or a column.
 """
 
 from collections.abc import Collection
@@ -10,8 +10,9 @@ from kdsl.ir.values import TRUE, Value
 from kdsl.lowering import memory
 from kdsl.lowering.parameters import constant, pointer, presence
 from kdsl.lowering.scope import Rule, Scope
-from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Expr, Index, Load
+from kdsl.schedules.nest.alignment import lanes_along
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import ZERO, Expr, Index, Load, loads_in
 from kdsl.semantics.formula import gpu, where
 from kdsl.transforms.flattening import Flat
 
@@ -27,6 +28,20 @@ def lower_clamped(loads: Collection[Load], otherwise: Rule, scope: Scope, node: 
         pointers = _along_rows(pointers)
     has_elements = constant(f"{tensor.name.upper()}_HAS_ELEMENTS", build.all_of(each > 0 for each in tensor.shape))
     value = ops.choose(presence(tensor), memory.load_from(scope, node, pointers, has_elements), 0.0)
+    return ops.named(scope.name(node, memory.name_of(scope, node)), value, scope.comment(node))
+
+
+def lower_gather(otherwise: Rule, scope: Scope, node: Expr) -> Value:
+    """A load whose lanes are neighbours along no axis takes the layout of the tile's rows, as its subscripts have."""
+    launch = scope.launch
+    if not isinstance(node, Load) or not node.subscripts or not loads_in(node.subscripts[-1], skipping=node.axes):
+        return otherwise(scope, node)
+    dimensions = {launch.tiling.dimensions.get(each) for each in node.reach} - {None}
+    has_runs = any(lanes_along(each, launch) for each in node.subscripts)
+    if has_runs or len(dimensions) < 2 or launch.tiling.rank - 1 not in dimensions or node.tensor.optional:
+        return otherwise(scope, node)
+    pointers, mask = memory.access(scope, node, (), scope.live_rows.get(node, expr.TRUE))
+    value = memory.load_from(scope, node, _along_rows(pointers), mask)
     return ops.named(scope.name(node, memory.name_of(scope, node)), value, scope.comment(node))
 
 
@@ -46,7 +61,8 @@ def _along_rows(pointers: Value) -> Value:
     """
     ones = (1,) * len(pointers.shape)
     unaligned = ops.call(pointers.type, "tl.multiple_of", pointers, ones)
-    return ops.call(pointers.type, "tl.max_contiguous", unaligned, (*ones[1:], _RUN))
+    hinted = ops.call(pointers.type, "tl.max_contiguous", unaligned, (*ones[1:], _RUN))
+    return ops.choose(pointers.shape[-1] > 1, hinted, pointers)  # a tile of one becomes a scalar, which the hints break
 
 
 def _clamped(scope: Scope, subscript: Expr, size: Expr) -> Value:

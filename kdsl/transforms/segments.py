@@ -7,7 +7,7 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Op, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
-from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.rewriter import B, Equations, Rewriter
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Segments:
     def all_rows(self) -> Index:
         return Index(self.rows.name, ZERO, self.total)
 
-    def unbatched(self, equation: Equation) -> Equation:
-        return replace(equation, indices=tuple(each for each in equation.indices if each is not self.batch))
+    def unbatched(self, binder: B) -> B:
+        return replace(binder, indices=tuple(each for each in binder.indices if each is not self.batch))
 
 
 def segments_of(rows: Index) -> Segments | None:
@@ -42,6 +42,14 @@ def segments_of(rows: Index) -> Segments | None:
             for count in batch.hi.children[:1]:
                 if hi is build.select(batch < count, end, offsets.splits):
                     return Segments(batch, rows, offsets, offsets.splits, count)
+    return None
+
+
+def offsets_of(rows: Index) -> Tensor | None:
+    """The offsets that split a dimension, if the index runs from one of them to an end that only its segment sets."""
+    match rows.lo:
+        case Load(offsets, (Index(),)) if offsets.splits is not None and rows.hi.reach == rows.lo.reach:
+            return offsets
     return None
 
 
@@ -94,11 +102,11 @@ def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Eq
     return replace(moved, value=build.select(is_real, moved.value, ZERO))
 
 
-def over_all_rows(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
-    """The same equation on a rectangular domain, in which each row searches the offsets for its segment."""
+def over_all_rows(binder: B, segments: Segments, rewriter: Rewriter) -> B:
+    """The same equation or reducer on a rectangular domain, in which each row searches the offsets for its segment."""
     rows, end = segments.all_rows, Load(segments.offsets, (segments.count,))
     batch, is_real = Op("segment_of", (end, rows)), rows < end
     changes = {segments.batch: batch, segments.rows: rows, segments.batch < segments.count: is_real}
-    moved = rewriter.rebind(segments.unbatched(equation), changes)
+    moved = rewriter.rebind(segments.unbatched(binder), changes)
     is_inside = TRUE if segments.has_tail else is_real
     return replace(moved, predicate=is_inside & moved.predicate)

@@ -9,6 +9,7 @@ from kdsl.schedules.nest.loops import rereads
 from kdsl.schedules.nest.selection import ordered_indices
 from kdsl.schedules.nest.taps import gathers_windows, is_short, resamples_rows, taps_of
 from kdsl.schedules.nest.threads import gemv_vectors
+from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling, is_part
 from kdsl.schedules.tma import stride_of
@@ -84,6 +85,8 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
     """The elements of a usual tile. A small problem takes small tiles, to reach more SMs."""
     if fusion.is_merge:
         return Const(MERGE_TILE)
+    if fusion.purpose == "segments":  # each lane has an address and a mask of its own
+        return gpu.tile // 2
     if fusion.has_loops and not taps_of(fusion):
         return gpu.tile if _is_heavy(fusion, tiling) else 2 * gpu.tile
     if gathers_windows(fusion) and not resamples_rows(fusion):  # with two vectors a thread, its taps spill
@@ -195,7 +198,7 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
     """A thread takes 16 elements, or fewer in a small tile. With more, a reduction crosses fewer warps."""
     usual, fewer = fit(16, maximum(ELEMENTS // 512, minimum(ELEMENTS // 128, 4))), fit(32, ELEMENTS // 1024)
     launch, fusion = launches[0], launches[0].fusion
-    if gathers_windows(fusion) or _goes_by_planes(fusion):
+    if gathers_windows(fusion) or _goes_by_planes(fusion) or fusion.purpose == "segments":
         return (usual,)
     if any(_is_heavy(each.fusion, each.tiling) for each in launches):
         return (fit(32, maximum(ELEMENTS // 256, minimum(ELEMENTS // 64, 4))),)
@@ -246,7 +249,9 @@ def _has_awkward_rows(flat: Arrangement) -> Formula:
 
 def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     name, rivals, last = arrangement.name.removesuffix("_flat"), arrangement.rivals, launches[-1]
-    if "tokens" in rivals and not name.startswith("tokens"):
+    if name == "segments":
+        return build.all_of(_has_short_segments(each) for each in launches if each.fusion.purpose == "segments")
+    if "tokens" in rivals and not name.startswith("tokens") and not (name == "split" and "tokens_split" in rivals):
         return FALSE
     held = extents.held_elements(launches, with_parts=False)  # no knob is set yet
     match name:
@@ -261,11 +266,18 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
         case "blocked":
             return build.all_of(map(is_short, taps_of(last.fusion)))
         case "split" if "looped" in rivals:
-            firsts = [each for each in launches if each.fusion.purpose == "partials"] or launches[:1]
-            return build.any_of(_when_to_split(each, launches) for each in firsts)
+            return _when_to_split(arrangement.unsplit)
         case "looped" if "row" in rivals:
             return ~_suits_registers(last)
     return TRUE
+
+
+def _has_short_segments(launch: Launch) -> Formula:
+    """Whether an average one, with all its features, would leave the smallest of tiles partly empty."""
+    fusion = launch.fusion
+    batch = {index for each in fusion.indices for index in each.lo.reach}
+    lengths = ((extents.typical_length(i, fusion) for i in each if i not in batch) for each in launch.tiling.footprints)
+    return largest(map(build.product, lengths)) <= _SMALL_TILE
 
 
 def _suits_registers(looped: Launch) -> Formula:
@@ -277,19 +289,24 @@ def _suits_registers(looped: Launch) -> Formula:
     )
     if not is_plain or not all(index.is_rectangular for index in inner):
         return FALSE
-    return (
-        largest(likely_points(filter(inner.__contains__, each), fusion) for each in looped.tiling.footprints)
-        <= _EASY_ROW
-    )
+    return _looped_points(fusion, looped.tiling) <= _EASY_ROW
 
 
-def _when_to_split(launch: Launch, launches: list[Launch]) -> Formula:
-    fusion, contiguous = launch.fusion, launch.tiling.contiguous
-    rows, long = grid_rows(fusion), extents.split_loops(fusion)
-    if not long:  # equations that would otherwise share a launch over their common indices
-        rows = [index for index in rows if all(index in each.fusion.grid for each in launches)]
-        long = [index for index in grid_rows(fusion) if index not in rows]
+def _when_to_split(unsplit: tuple[Fusion, ...]) -> Formula:
+    """Where all the work goes along one index, only if the programs are few and long. Any other is the estimate's."""
+    (fusion, tiling), *others = map(tile_fusion, unsplit)
+    if others or len(set(fusion.indices) - set(fusion.grid)) != 1 or not fusion.reducers:
+        return TRUE
+    if not all(each.reach.issuperset(fusion.grid) for each in fusion.reducers):
+        return TRUE
     # One program takes one row of a contiguous reduction, but many columns of a strided one.
-    programs = extents.likely_tiles(rows, fusion, dict.fromkeys(contiguous, Const(_MEDIUM)))
-    is_row = column_length(fusion, launch.tiling) is None and set(long) >= contiguous
-    return (programs < 4 * gpu.sms) & (likely_points(long, fusion) > (_EASY_ROW if is_row else _LONGEST_UNSPLIT_COLUMN))
+    programs = extents.likely_tiles(grid_rows(fusion), fusion, dict.fromkeys(tiling.contiguous, Const(_MEDIUM)))
+    is_row = tiling.contiguous.isdisjoint(fusion.grid)
+    is_long = _looped_points(fusion, tiling) > (_EASY_ROW if is_row else _LONGEST_UNSPLIT_COLUMN)
+    return (programs < 4 * gpu.sms) & is_long
+
+
+def _looped_points(fusion: Fusion, tiling: Tiling) -> Formula:
+    """The most that one value has along the indices that a program loops over."""
+    looped = {index for binder in (*fusion.equations, *fusion.reducers) for index in fusion.looped(binder)}
+    return largest(likely_points(filter(looped.__contains__, each), fusion) for each in tiling.footprints)

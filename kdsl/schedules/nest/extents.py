@@ -6,7 +6,7 @@ from kdsl.schedules.plan import Fusion, Launch, Strided, Tiling, is_part
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO, Const, Index, Load, Term
 from kdsl.semantics.formula import Formula, cdiv, divides, largest, maximum, where
-from kdsl.transforms.segments import segments_of
+from kdsl.transforms.segments import offsets_of, segments_of
 
 Tiles = Mapping[Index, Formula]
 ELEMENTS = Term("launch.elements")  # in a variant's largest tile
@@ -40,8 +40,8 @@ def likely_tiles(indices: Iterable[Index], fusion: Fusion, tiles: Tiles) -> Form
 
 def typical_length(index: Index, fusion: Fusion) -> Formula:
     """Like `likely_length`, but a ragged batch's rows are those of one average segment."""
-    if (segments := segments_of(index)) is not None:
-        return cdiv(segments.total, maximum(segments.count, 1))
+    if (offsets := offsets_of(index)) is not None and offsets.splits is not None:
+        return cdiv(offsets.splits, maximum(offsets.shape[0] - 1, 1))
     return likely_length(index, fusion.accesses)
 
 

@@ -59,7 +59,9 @@ def _covers_groups(row: Reduce, group: Reduce) -> bool:
     return not first.isdisjoint(second)
 
 
-def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Fusion]:
+def fuse_equations(
+    equations: Equations, rewriter: Rewriter, fuse: bool = True, splits_segments: bool = True
+) -> list[Fusion]:
     """With `fuse`, equations that share any index of their grids share a launch; without, they must share all."""
     groups: list[tuple[list[Equation], set[Index]]] = []
     for equation in sorted(equations, key=lambda each: (_reads_scratch(each, equations), each.target.role == "inout")):
@@ -68,6 +70,8 @@ def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) 
         for members, grid in groups[ready:]:
             # A part picks the tiles of a loop, so it cannot leave the grid.
             fusible = fuse and own & grid and not any(map(is_part, own ^ grid))
+            if any(map(is_part, own)):  # the splits fill the GPU only with the rows of one grid or the other
+                fusible = fusible and (own < grid or grid < own)
             if own == grid or fusible:
                 members.append(equation)
                 grid &= own
@@ -80,7 +84,9 @@ def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) 
         divisible = set.intersection(*(set(each.indices) for each in members), *(set(shared) for _, shared in found))
         fusion = Fusion("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
         ragged = next((index for index in members[0].indices if not index.is_rectangular), None)
-        fusions.append(split_over_programs(fusion, (ragged,), rewriter) if ragged and ragged in divisible else fusion)
+        if splits_segments and ragged and ragged in divisible:
+            fusion = split_over_programs(fusion, (ragged,), rewriter)
+        fusions.append(fusion)
     return fusions
 
 

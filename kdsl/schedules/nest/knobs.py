@@ -14,7 +14,7 @@ from kdsl.schedules.nest.odd_rows import find_peeling
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Variant, is_part, knob_for
+from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Strided, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor
 from kdsl.semantics.formula import (
@@ -99,28 +99,32 @@ def untuned_launch(fusion: Fusion) -> tuple[Launch, dict[Formula, Formula]]:
 
 @dataclass
 class _Space:
-    """Launches share a knob when their indices share a name."""
+    """Launches share a tile's knob when their indices share a name, and they run along memory by the same ones."""
 
     splits_batch: bool = False
     # In the order that launches need them, since a default may use the knobs of an earlier launch.
     counts: dict[Knob, KnobRange] = field(default_factory=dict)
     lengths: dict[Knob, list[Formula]] = field(default_factory=dict)
     split_limits: dict[Knob, Formula] = field(default_factory=dict)
+    layouts: dict[Knob, set[str]] = field(default_factory=dict)  # the contiguous indices of each tile's first launch
 
     def add_launch(self, fusion: Fusion) -> Launch:
         fusion, tiling = tile_fusion(fusion)
         tiles = {index: next_power_of_2(build.length(index)) for index in tiling.dimensions if index in fusion.held}
         knobs = {index: knob_for("tile", index.name) for index in tiling.dimensions if index not in fusion.held}
-        if not fusion.is_merge:
-            tiles |= {index: knob for index, knob in knobs.items() if knob in self.counts}
+        layout = {index.name for index in tiling.contiguous}
+        tuned = (
+            {} if fusion.is_merge else {i: k for i, k in knobs.items() if self.layouts.setdefault(k, layout) == layout}
+        )
+        tiles |= {index: knob for index, knob in tuned.items() if knob in self.counts}
         for index, knob in knobs.items():  # innermost first
             if index not in tiles:
                 length = extents.typical_length(index, fusion)
                 default, *others = dict.fromkeys(
                     fit(length, each) for each in tile_limits(index, fusion, tiling, tiles)
                 )
-                tiles[index] = default if fusion.is_merge else knob
-            if not fusion.is_merge:
+                tiles[index] = tuned.get(index, default)
+            if index in tuned:
                 if knob not in self.counts:
                     self.counts[knob] = KnobRange(knob, _TILES, default, alternatives=tuple(others))
                 self.lengths.setdefault(knob, []).append(likely_points([index], fusion))
@@ -141,7 +145,7 @@ class _Space:
         held = [tiles[index] for index in fusion.indices if index in fusion.held and not is_part(index)]
         wanted = (where(build.product(held) >= _FILLS_AN_SM, 1, 2) if held else 4) * gpu.sms
         for index in extents.split_loops(fusion):
-            knob, count = knob_for("split", index.name), likely_tiles([index], fusion, tiles)
+            knob, count = split_knob(index), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             self.split_limits.setdefault(knob, count)
             others = (
@@ -184,6 +188,11 @@ class _Space:
             equal(config.warps, 1) | (2 * THREADS <= ELEMENTS),
             ELEMENTS <= 128 * THREADS,
         )
+
+
+def split_knob(index: Index) -> Knob:
+    assert isinstance(index, Strided) and isinstance(index.part, Index) and isinstance(index.part.hi, Knob)
+    return index.part.hi
 
 
 def _estimated(launches: Iterable[Launch]) -> Iterator[Launch]:

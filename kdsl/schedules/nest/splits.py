@@ -1,12 +1,12 @@
 """Reducers that several programs share: launches for their partial results, and the merges of those."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from kdsl.schedules.nest.fusion import fuse_equations, split_over_programs, unsplit_reducers
+from kdsl.schedules.nest.fusion import fuse_equations, unsplit_reducers
 from kdsl.schedules.nest.taps import sums_windows
-from kdsl.schedules.plan import Fusion, Scratch, Strided, is_part, part_of, strided
+from kdsl.schedules.plan import Fusion, Scratch, Strided, is_part, knob_for, part_of, strided
 from kdsl.semantics.expr import Expr, Index, Reduce, axes_in_order, loads_in, rewrite, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.flattening import indices_in_order
@@ -15,15 +15,43 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser
 from kdsl.transforms.split_reduction import split_reducer
 
-_MOST_SPLIT_ROUNDS = 4
+_MOST_SPLIT_ROUNDS = 6
+_Work = tuple[frozenset[str], set[frozenset[str]]]  # the indices of some reducers, and the axes of each
 
 
-def in_rounds(
-    equations: Equations, rewriter: Rewriter, grouped: bool = False
-) -> tuple[list[Fusion], tuple[Scratch, ...]]:
+class Partials:
+    """The scratch of one variant's splits: the results of parts, and the totals that have a launch of their own."""
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        self.parts, self.totals = Materialiser(rewriter), Materialiser(rewriter)
+        self._served: dict[str, list[_Work]] = {}  # by an index's name, what each of its knobs splits
+
+    def parts_of(self, reducer: Reduce, beside: Collection[Reduce]) -> dict[Index, Index]:
+        """Those of one round share their parts if they share their indices. Other work needs another number of them."""
+        names = _names(reducer.indices)
+        work = names, {_names(each.axes) for each in beside if _names(each.indices) == names}
+        found = {}
+        for index in split_indices(reducer):
+            served = self._served.setdefault(index.name, [])
+            if work not in served:
+                served.append(work)
+            suffix = served.index(work) + 1 if served.index(work) else ""
+            found[index] = replace(part_of(index), hi=knob_for("split", f"{index.name}{suffix}"))
+        return found
+
+    @property
+    def scratch(self) -> tuple[Scratch, ...]:
+        return tuple(map(Scratch, self.parts.tensors + self.totals.tensors))
+
+
+def _names(indices: Iterable[Index]) -> frozenset[str]:
+    return frozenset(each.name for each in indices)
+
+
+def in_rounds(equations: Equations, stored: Partials, rewriter: Rewriter, grouped: bool = False) -> list[Fusion]:
     """Each round of reducers that need only earlier rounds is a launch, and the equations are then a map."""
     equations = rewriter.apply(equations, lambda node: to_one_pass(node, rewriter.prover))
-    partials, totals = Materialiser(rewriter), Materialiser(rewriter)
+    partials, totals = stored.parts, stored.totals
     fusions: list[Fusion] = []
     has_others = not all(map(_is_convolution, unsplit_reducers(equations)))
     for _ in range(_MOST_SPLIT_ROUNDS):
@@ -35,14 +63,14 @@ def in_rounds(
         earlier_partials, earlier_totals = len(partials.stores), len(totals.stores)
         maps = [each for each in equations if not unsplit_reducers((each,)) and each.target.role == "output"]
         has_rounds = bool(fusions) or len(ready) < len(waiting)
-        equations = with_merges(ready, equations, partials, rewriter, totals, grouped, has_rounds)
+        equations = with_merges(ready, equations, stored, rewriter, grouped, has_rounds)
         for fusion in fuse_equations(tuple(partials.stores.values())[earlier_partials:], rewriter):
             along = tuple(each for each in maps if each in equations and _reads_alike(each, fusion))
             equations = tuple(each for each in equations if each not in along)
             fusions.append(_with_maps(replace(fusion, purpose="partials"), along, rewriter))
         fresh = tuple(totals.stores.values())[earlier_totals:]
         fusions += [replace(fusion, purpose="merge") for fusion in fuse_equations(fresh, rewriter, fuse=False)]
-    return fusions + final_fusions(equations, rewriter), tuple(map(Scratch, partials.tensors + totals.tensors))
+    return fusions + final_fusions(equations, rewriter)
 
 
 def _is_convolution(reducer: Reduce) -> bool:
@@ -63,10 +91,14 @@ def _reads_alike(equation: Equation, partials: Fusion) -> bool:
 
 
 def _with_maps(partials: Fusion, maps: Equations, rewriter: Rewriter) -> Fusion:
-    split = {_whole(each) for each in partials.indices if isinstance(each, Strided)}
-    indices = tuple(each for equation in maps[:1] for each in equation.indices if _whole(each) in split)
-    along = split_over_programs(Fusion("", maps, ()), indices, rewriter)
-    return replace(partials, equations=(*partials.equations, *along.equations))
+    split = {_whole(each): each for each in partials.indices if isinstance(each, Strided)}
+
+    def moved(equation: Equation) -> Equation:
+        own = {each: split[_whole(each)] for each in equation.indices if _whole(each) in split}
+        equation = rewriter.rebind(equation, own)
+        return replace(equation, indices=(*axes_in_order(*(each.part for each in own.values())), *equation.indices))
+
+    return replace(partials, equations=(*partials.equations, *map(moved, maps)))
 
 
 def can_split(reducer: Reduce) -> bool:
@@ -79,7 +111,7 @@ def can_split(reducer: Reduce) -> bool:
 def split_indices(reducer: Reduce) -> tuple[Index, ...]:
     independent = [index for index in reducer.indices if index.reach.isdisjoint(set(reducer.indices) - {index})]
     outermost = tuple({index.name: index for index in independent}.values())
-    return outermost[: 3 if len(outermost) > 3 else 2]  # a batch and its channels may be few
+    return outermost[:3]  # a batch and its heads or channels may be few
 
 
 def may_group(equations: Equations) -> bool:
@@ -109,30 +141,38 @@ def _left_to_merge(reducer: Reduce, others: Collection[Reduce]) -> tuple[Index, 
 def with_merges(
     reducers: set[Reduce],
     equations: Equations,
-    scratch: Materialiser,
+    stored: Partials,
     rewriter: Rewriter,
-    totals: Materialiser | None = None,
     grouped: bool = False,
     has_rounds: bool = False,
+    stores_totals: bool = True,
 ) -> Equations:
-    """The equations with a merge in place of each of these reducers, or with a load of its result from `totals`."""
+    """The equations with a merge in place of each of these reducers, or with a load of its total."""
     has_variance = any(each.kind == "deviations" for each in reducers)
 
-    def partial(reducer: Reduce) -> tuple[Expr, tuple[Index, ...]]:
-        changes = {index: strided(index) for index in split_indices(reducer)}
-        return rewriter.moved(reducer, rewriter.rebind(reducer, changes)), axes_in_order(reducer)
+    def in_a_part(reducer: Reduce) -> Reduce:
+        later = _left_to_merge(reducer, reducers) if grouped else ()
+        return replace(reducer, indices=tuple(index for index in reducer.indices if index not in later))
 
     def merge(reducer: Reduce) -> Expr:
-        span, later = equations[0].span, _left_to_merge(reducer, reducers) if grouped else ()
-        own = replace(reducer, indices=tuple(index for index in reducer.indices if index not in later))
-        merged: Expr = split_reducer(own, tuple(map(part_of, split_indices(own))), partial, scratch, span)
+        span, own = equations[0].span, in_a_part(reducer)
+        later = tuple(index for index in reducer.indices if index not in own.indices)
+        parts = stored.parts_of(own, list(map(in_a_part, reducers)))
+        changes = {index: replace(strided(index), part=part) for index, part in parts.items()}
+
+        def partial(state: Reduce) -> tuple[Expr, tuple[Index, ...]]:
+            return rewriter.moved(state, rewriter.rebind(state, changes)), axes_in_order(state)
+
+        merged: Expr = split_reducer(own, tuple(parts.values()), partial, stored.parts, span)
         if later:
             merged = rewrite(merged, lambda _, new: _also_over(later, new))
         # Beside the tiles that use it, Triton would give each thread all of a merge that has several steps or indices.
         is_large = later or has_variance or (has_rounds and len(reducer.indices) > 1)
-        if totals is None or not (is_large or _is_spread_down_columns(reducer, equations)):
+        if not stores_totals or not (is_large or _is_spread_down_columns(reducer, equations)):
             return merged
-        return totals.store(merged, rewriter.let_name(reducer) or "total", axes_in_order(reducer), span).destination
+        return stored.totals.store(
+            merged, rewriter.let_name(reducer) or "total", axes_in_order(reducer), span
+        ).destination
 
     return rewriter.apply_to(reducers, equations, merge)
 

@@ -36,8 +36,10 @@ def _slides(subscript: Expr, index: Index) -> bool:
 
 def sums_windows(node: Expr) -> bool:
     """Whether it is a convolution, whose neighbouring results read the same elements."""
-    if not isinstance(node, Reduce) or node.kind != "sum":
-        return False
+    return isinstance(node, Reduce) and node.kind == "sum" and slides_a_window(node)
+
+
+def slides_a_window(node: Reduce) -> bool:
     subscripts = (each for load in loads_in(node.body) for each in load.subscripts if not loads_in(each))
     sliding = (each for each in subscripts if not each.axes.isdisjoint(node.axes))
     return any(_slides(each, index) for each in sliding for index in node.indices if index in each.axes)
@@ -56,7 +58,7 @@ def resamples_rows(fusion: Fusion) -> bool:
 
     def is_resampled(load: Load) -> bool:
         last = load.subscripts[-1] if load.subscripts else ZERO
-        if load.types != F32 or last.axes.isdisjoint(fusion.grid):
+        if not _goes_with_floats(load, fusion) or last.axes.isdisjoint(fusion.grid):
             return False
         if any(steps_by_one(last, index) for index in last.axes):
             return any(steps_by_one(each, tap) for tap in taps & last.axes for each in (last, -last))
@@ -66,9 +68,16 @@ def resamples_rows(fusion: Fusion) -> bool:
     return bool(loads) and all(map(is_resampled, loads))
 
 
+def _goes_with_floats(load: Load, fusion: Fusion) -> bool:
+    """Whether it is of floats, or is read beside some as a pooling's picks are. Other integers may be packed words."""
+    is_beside = any(each.types == F32 and each.subscripts == load.subscripts for each in fusion.loads)
+    return load.types == F32 or (is_beside and load.is_integer and not load.tensor.optional)
+
+
 def clamped_loads(fusion: Fusion, tiling: Tiling) -> list[Load]:
     """Of a fusion that resamples rows: the loads of floats that have no vectors to lose, and no writer to race with."""
-    loads = (each for each in fusion.loads if each.subscripts and each.types == F32 and each.tensor.role == "input")
+    loads = (each for each in fusion.loads if each.subscripts and each.tensor.role == "input")
+    loads = (each for each in loads if _goes_with_floats(each, fusion))
     return [each for each in loads if each.subscripts[-1] not in tiling.contiguous] if resamples_rows(fusion) else []
 
 

@@ -10,8 +10,9 @@ from kdsl.schedules.nest.selection import term_span
 from kdsl.schedules.nest.taps import resamples_rows, taps_of
 from kdsl.schedules.plan import Fusion, Tiling, is_part
 from kdsl.semantics.expr import Index, Load, loads_in
+from kdsl.transforms.segments import offsets_of
 
-_MOST_TILED_GRID_INDICES = 3
+_MOST_TILED_GRID_INDICES, _MOST_TILED_PATCH_INDICES = 3, 5
 
 
 def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
@@ -54,7 +55,16 @@ def _depths(accesses: Sequence[Load]) -> dict[Index, float]:
 def scalar_indices(fusion: Fusion) -> frozenset[Index]:
     """Grid indices that a program takes one value of: parts, those that pick a ragged range, and the outermost."""
     reduced = {index for reducer in fusion.reducers for index in reducer.indices}
-    bounds = [bound for index in fusion.indices for bound in (index.lo, index.hi)]
-    ragged = {index for load in loads_in(*bounds) for index in load.reach}
+    ranges = (index for index in fusion.indices if not (fusion.purpose == "segments" and offsets_of(index)))
+    ragged = {
+        index for load in loads_in(*(bound for each in ranges for bound in each.children)) for index in load.reach
+    }
     tiled = [index for index in fusion.grid if index not in ragged and not is_part(index)]
-    return frozenset(fusion.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], reduced)
+    return frozenset(fusion.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], _of_patches(fusion, tiled), reduced)
+
+
+def _of_patches(fusion: Fusion, tiled: list[Index]) -> list[Index]:
+    """Where several indices share the last dimension of an access, as in `w * P + j`, each may be short."""
+    lasts = (each.subscripts[-1] for each in fusion.accesses if each.subscripts and each.axes.issuperset(tiled))
+    shared = {index for last in lasts if len(last.axes) > 1 and not loads_in(last) for index in last.axes}
+    return [index for index in tiled if index in shared][-_MOST_TILED_PATCH_INDICES:]

@@ -2,43 +2,56 @@
 
 from kdsl.schedules.nest.fusion import outermost_reducers
 from kdsl.semantics.expr import Expr, Reduce, axes_in_order, reducers_in, walk
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.transforms.canonical.binders import Binder
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, scratch_element
 from kdsl.transforms.segments import Segments, may_be_junk, over_all_rows, segments_of
 
 
 def over_tokens(equations: Equations, shared: Materialiser, rewriter: Rewriter) -> Equations | None:
-    """A reducer that has one result for a whole segment goes into `shared`. None if there is no such work."""
-    found = {each: segments for each in equations if (segments := _segments_in(each)) is not None}
-    per_segment = {each: _per_segment(each, segments) for each, segments in found.items()}
-    if not found or not all(_can_be_stored(each) for reducers in per_segment.values() for each in reducers):
+    """A reducer that has one result for a whole segment goes into `shared`. None if there is no such work.
+
+    A sum over all the rows of all segments, such as a weight's gradient, runs over the rectangle too.
+    """
+    found = _ragged_work(equations)
+    per_segment = dict.fromkeys(each for binder, segments in found.items() for each in _per_segment(binder, segments))
+    if not found or not all(map(_can_be_stored, per_segment)):
         return None
 
-    def moved(equation: Equation) -> Equation:
-        def stored(reducer: Reduce) -> Expr:
-            name = f"{rewriter.let_name(reducer) or reducer.kind}_by_segment"
-            return shared.store(reducer, name, axes_in_order(reducer), equation.span).destination
+    def stored(reducer: Reduce) -> Expr:
+        name = f"{rewriter.let_name(reducer) or reducer.kind}_by_segment"
+        return shared.store(reducer, name, axes_in_order(reducer), equations[0].span).destination
 
-        (loading,) = rewriter.replace((equation,), {each: stored(each) for each in per_segment[equation]})
-        return over_all_rows(loading, found[equation], rewriter)
-
+    equations = rewriter.replace(equations, {each: stored(each) for each in per_segment})
+    found = _ragged_work(equations)
     # The first launch settles the tiles that others share, so the work on tokens leads.
-    return (*map(moved, found), *(each for each in equations if each not in found))
+    on_tokens = (over_all_rows(each, found[each], rewriter) for each in equations if each in found)
+    sums = {each: over_all_rows(each, found[each], rewriter) for each in found if isinstance(each, Reduce)}
+    return (*on_tokens, *rewriter.replace(tuple(each for each in equations if each not in found), sums))
 
 
-def _segments_in(equation: Equation) -> Segments | None:
-    match [index for index in equation.indices if not index.is_rectangular]:
-        case [rows] if (segments := segments_of(rows)) is not None and segments.batch in equation.indices:
-            return segments
+def _ragged_work(equations: Equations) -> dict[Binder, Segments]:
+    others = (each for each in equations if segments_in(each) is None)
+    binders: list[Binder] = [*equations, *outermost_reducers(*expressions_of(others))]
+    return {each: segments for each in binders if (segments := segments_in(each)) is not None}
+
+
+def segments_in(binder: Binder) -> Segments | None:
+    """The ragged batch whose segments and rows it runs over."""
+    match [index for index in binder.indices if not index.is_rectangular]:
+        case [rows] if (segments := segments_of(rows)) is not None and segments.batch in binder.indices:
+            return segments if isinstance(binder, Equation) or binder.kind == "sum" else None
     return None
 
 
-def _per_segment(equation: Equation, segments: Segments) -> list[Reduce]:
+def _per_segment(binder: Binder, segments: Segments) -> list[Reduce]:
     """Those that the rows' own work uses, and not just another of them."""
-    reducers = outermost_reducers(*equation.expressions)
-    found = [each for each in reducers if segments.batch in each.reach and segments.rows not in each.reach]
-    return [each for each in found if each in walk(*equation.expressions, skipping=set(found) - {each})]
+    parts = binder.expressions if isinstance(binder, Equation) else binder.children
+    found = [
+        each for each in outermost_reducers(*parts) if segments.batch in each.reach and segments.rows not in each.reach
+    ]
+    return [each for each in found if each in walk(*parts, skipping=set(found) - {each})]
 
 
 def _can_be_stored(reducer: Reduce) -> bool:

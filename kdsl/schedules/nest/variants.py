@@ -12,7 +12,7 @@ from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, sp
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.nest.regrouping import with_shared_runs
 from kdsl.schedules.nest.taps import taps_of
-from kdsl.schedules.nest.tokens import over_tokens
+from kdsl.schedules.nest.tokens import over_tokens, segments_in
 from kdsl.schedules.plan import Fusion, Scratch, is_part
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
@@ -33,6 +33,7 @@ from kdsl.transforms.flattening import Run, accesses_of, flattened, runs_in
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, scratch_like
+from kdsl.transforms.segments import offsets_of
 from kdsl.transforms.selection import selections_in
 from kdsl.transforms.simplify import to_whole_rows
 
@@ -49,6 +50,7 @@ class Arrangement:
     runs: tuple[Run, ...] = ()  # the indices that it has flattened
     flat_twin: "Arrangement | None" = None
     is_outdone: Formula = FALSE  # by one that does less work
+    unsplit: tuple[Fusion, ...] = ()  # of `split`: what the work would be without it
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
@@ -81,6 +83,7 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
         yield Arrangement("tiled", "each program computes one tile", tuple(plain))
         return
     yield from _by_tokens(equations, rewriter)
+    yield from _by_segments(equations, rewriter)
     if (columns := _columns(equations, rewriter)) is not None:
         yield columns
     if (split := _split(equations, plain, rewriter)) is not None:
@@ -154,16 +157,39 @@ def _by_tokens(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement
     shared = Materialiser(rewriter)
     if (by_tokens := over_tokens(equations, shared, rewriter)) is None:
         return
-    stores = tuple(shared.stores.values())
-    plain = fuse_equations(stores, rewriter)
-    ahead = _split(stores, plain, rewriter) or _looped(plain, rewriter)
-    ahead = replace(ahead, scratch=(*ahead.scratch, *map(Scratch, shared.tensors)))
+    partials = splits.Partials(rewriter)
+    ahead = _looping(splits.in_rounds(tuple(shared.stores.values()), partials, rewriter), rewriter)
+    scratch = tuple(map(Scratch, shared.tensors))
     summary = "programs share out the rows of all segments"
-    held = _holding_rows(by_tokens, rewriter, fuse=False)
-    if any(fusion.held.difference(taps_of(fusion)) for fusion in held):
-        yield Arrangement("tokens_row", f"{summary}, and hold each in registers", ahead.fusions + held, ahead.scratch)
-    looped = _looping(fuse_equations(by_tokens, rewriter, fuse=False), rewriter)
-    yield Arrangement("tokens", summary, ahead.fusions + looped, ahead.scratch)
+    if any(map(segments_in, equations)):
+        held = _holding_rows(by_tokens, rewriter, fuse=False)
+        if any(fusion.held.difference(taps_of(fusion)) for fusion in held):
+            yield Arrangement(
+                "tokens_row", f"{summary}, and hold each in registers", ahead + held, partials.scratch + scratch
+            )
+        looped = _looping(fuse_equations(by_tokens, rewriter, fuse=False), rewriter)
+        yield Arrangement("tokens", summary, ahead + looped, partials.scratch + scratch)
+    if any(reduces(each.value) and not segments_in(each) for each in equations):
+        split = _looping(splits.in_rounds(by_tokens, partials, rewriter), rewriter)
+        yield Arrangement(
+            "tokens_split", f"{summary}, and split the sums over them", ahead + split, partials.scratch + scratch
+        )
+
+
+def _by_segments(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
+    """For segments that are too short for a program each, as the rows of a sparse matrix are."""
+    plain = fuse_equations(equations, rewriter, splits_segments=False)
+    fusions = [replace(each, purpose="segments") if _has_segments(each) else each for each in plain]
+    if fusions != plain and not selections_in(equations):
+        summary = "each program takes several segments, and loops along all of them at once"
+        yield Arrangement("segments", summary, _looping(fusions, rewriter))
+
+
+def _has_segments(fusion: Fusion) -> bool:
+    """Whether all its ragged loops run along the segments of one index of its grid."""
+    ragged = [index for index in fusion.indices if not index.is_rectangular]
+    batches = {index.lo.reach for index in ragged}
+    return all(map(offsets_of, ragged)) and len(batches) == 1 and batches.pop() <= set(fusion.grid)
 
 
 def _looped(fusions: list[Fusion], rewriter: Rewriter) -> Arrangement:
@@ -175,18 +201,20 @@ def _looping(fusions: list[Fusion], rewriter: Rewriter) -> tuple[Fusion, ...]:
 
 
 def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:
-    fusions, scratch = splits.in_rounds(equations, rewriter)
+    partials = splits.Partials(rewriter)
+    fusions, scratch = splits.in_rounds(equations, partials, rewriter), partials.scratch
     if not scratch and len(fusions) == len(plain):
         return None
     summary = "several programs share each row" + (", and their partial results are merged" if scratch else "")
-    return Arrangement("split", summary, _looping(fusions, rewriter), scratch)
+    return Arrangement("split", summary, _looping(fusions, rewriter), scratch, unsplit=tuple(plain))
 
 
 def _grouped(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
     if splits.may_group(equations):
-        fusions, scratch = splits.in_rounds(equations, rewriter, grouped=True)
+        partials = splits.Partials(rewriter)
+        fusions = splits.in_rounds(equations, partials, rewriter, grouped=True)
         summary = "programs keep a partial result for each channel, and those of a group are then merged"
-        yield Arrangement("grouped", summary, _looping(fusions, rewriter), scratch)
+        yield Arrangement("grouped", summary, _looping(fusions, rewriter), partials.scratch)
 
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
@@ -201,18 +229,18 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
         return None
     by_rows = (each for each in equations if natural_grid(each).issuperset(column.indices))
     along = tuple(each for each in by_rows if set(alike).isdisjoint(walk(*each.expressions)))
-    partials = Materialiser(rewriter)
-    rest = splits.with_merges(set(alike), tuple(each for each in equations if each not in along), partials, rewriter)
+    partials, rest = splits.Partials(rewriter), tuple(each for each in equations if each not in along)
+    rest = splits.with_merges(set(alike), rest, partials, rewriter, stores_totals=False)
     split = split_over_programs(Fusion("", along, ()), splits.split_indices(column), rewriter)
-    members = split.equations + tuple(partials.stores.values())
+    members = split.equations + tuple(partials.parts.stores.values())
     nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
     grid = tuple(index for index in members[0].indices if index in shared - set(split.grid) and index.is_rectangular)
-    first = holding(Fusion("partials", members, grid + split.grid), lambda _: True, rewriter)
+    first = holding(Fusion("partials", members, grid + split.grid), lambda each: each not in column.indices, rewriter)
     final = _looping(splits.final_fusions(rest, rewriter), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
-    columns = Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)), splits_batch=True)
+    columns = Arrangement("columns", summary, (first, *final), partials.scratch, splits_batch=True)
     return columns if is_race_free(columns.fusions, rewriter.prover) else None
 
 

@@ -185,14 +185,14 @@ class _Finder:
         return found.has_reuse or self._reads[found.identity] > 1
 
     def _meets_a_total(self, node: Expr) -> bool:
-        """Whether it has a result for each row and is inside a reducer that has just one, or the other way round.
+        """Whether it has a result for each row and is inside a reducer over those rows, or is a total beside them.
 
         The rows may be too few to share the first's work out. And a total is best known before any row is held.
         """
         if self._dots or not isinstance(node, Reduce):
             return False
         if node.axes:
-            return any(each and not each.axes for each in self._users[node])
+            return any(each and each.axes < node.axes for each in self._users[node])
         users = (each for each in self._equations if each.indices and node in walk(each.value))
         return any(
             isinstance(each, Reduce) and each.axes for user in users for each in walk(user.value, skipping=[node])

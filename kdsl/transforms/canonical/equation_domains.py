@@ -14,6 +14,7 @@ from kdsl.semantics.expr import ZERO, Const, Index, Load, Select, loads_in, redu
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
+from kdsl.semantics.reducers import points_in
 from kdsl.transforms.canonical.limits import (
     Limit,
     Range,
@@ -68,7 +69,8 @@ def _equation_range(equation: Equation, index: Index, is_filled: bool, prover: P
     if _are_causal_rows(equation, index, moving):
         return tightest(limits, prover)
     if is_filled and all(each.value.axes <= equation.destination.axes for each in moving):
-        return ZERO, whole_dimension(index, equation.destination).hi
+        size = whole_dimension(index, equation.destination).hi
+        return ZERO, index.hi if size is points_in(index, prover) and index.lo is ZERO else size
     if window := likely_window(limits, prover):
         return window
     if len({each.is_low for each in moving}) == 2:  # it may be a small part of its dimension

@@ -26,6 +26,7 @@ from kdsl.transforms.canonical.limits import (
 )
 from kdsl.transforms.canonical.offsets import likely_window, offsets_in, packed_offset, window_offset
 from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.segments import segments_of
 
 Step = Callable[[Reduce, Index], Reduce]
 
@@ -103,6 +104,8 @@ def _unsuited_to_a_range(
     constant = tightest((each for each in limits if isinstance(each.value, Const)), prover)
     if constant is not None and length_of(constant).offset <= MOST_POINTS:
         return lambda _: True  # it will be unrolled
+    if (segments := segments_of(index)) and segments.batch in group[0].indices:
+        return lambda _: True  # it runs over all the rows of the batch, which programs can then share out
     if index is not group[0].indices[0] and (_has_scores(group) or any(map(is_matmul, group))):
         return lambda _: True  # a dot runs one index through all of them
     if tiled := _tiled_by_dots(group):
