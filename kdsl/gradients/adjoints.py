@@ -9,7 +9,7 @@ from dataclasses import replace
 from kdsl.analysis.operands import stored
 from kdsl.diagnostics import error
 from kdsl.gradients.algebra import NOTHING, UNIT, is_scale, negated, over, product, times
-from kdsl.gradients.forward import Forward, logsumexp_of
+from kdsl.gradients.forward import Forward, logsumexp_of, place_in_window
 from kdsl.gradients.rewriting import unlike
 from kdsl.gradients.rounding import dot_type, rounded_adjoint
 from kdsl.gradients.rules import FLAT, RULES, picks_first
@@ -180,6 +180,8 @@ class ReversePass:
                 yield from self._of_attend(node, term)
             case Selection():
                 yield self._of_selection(node, term)
+            case Reduce() if place := self._forward.pools.get(node):
+                yield node.body, term.inside(node).where(build.op("==", place_in_window(node), place))
             case Reduce("max" | "min"):
                 yield node.body, term.inside(node).where(_is_picked(node))
             case Reduce("sum" | "fast_sum" | "mean" | "logsumexp" | "prod"):

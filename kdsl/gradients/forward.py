@@ -12,6 +12,7 @@ from kdsl.gradients.ranges import with_plain_ranges
 from kdsl.gradients.rewriting import Names
 from kdsl.gradients.softmax import with_idle_maxima_detached, with_logsumexp, with_masks
 from kdsl.ir.names import numbered
+from kdsl.schedules.nest.taps import slides_a_window
 from kdsl.schedules.scan.readouts import with_state_for_each_reader
 from kdsl.semantics import build, static
 from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, Selection, Size, Tensor, loads_in, reducers_in, walk
@@ -39,7 +40,9 @@ class Forward:
         self.reducers = [each for each in self.nodes if isinstance(each, Reduce)]
         self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]
         self.stores = [each for each in self.equations if not isinstance(each.target, State)]
+        self.pools = {each: _first_place(each) for each in self.reducers if _is_max_pooling(each)}
         self.picks = {picked_by(each): each for each in self.reducers if isinstance(each, Selection)}
+        self.picks |= {place: each for each, place in self.pools.items()}
         declared = (*kernel.type_variables, *kernel.parameters, *(each.target for each in equations))
         self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
 
@@ -104,6 +107,21 @@ class Forward:
 
 def tensors_in(equations: Iterable[Equation]) -> list[Tensor]:
     return list(dict.fromkeys(each.tensor for each in loads_in(*expressions_of(equations))))
+
+
+def _is_max_pooling(node: Reduce) -> bool:
+    """Its windows overlap, so the backward would search each one again for every element that it covers."""
+    is_plain = isinstance(node.body, Load) and all(each.is_rectangular for each in node.indices)
+    return node.kind in ("max", "min") and is_plain and slides_a_window(node)
+
+
+def place_in_window(pool: Reduce) -> Expr:
+    return functools.reduce(lambda place, each: place * build.length(each) + (each - each.lo), pool.indices, ZERO)
+
+
+def _first_place(pool: Reduce) -> Expr:
+    is_picked = build.op("==", pool.body, pool) | build.op("!=", pool.body, pool.body)
+    return Reduce("min", pool.indices, pool.predicate & is_picked, place_in_window(pool))
 
 
 def fits(node: Expr, accesses: Sequence[Load]) -> bool:

@@ -69,7 +69,10 @@ def points_writing(root: Frame, equation: Equation, shape: tuple[int, ...], grid
 def _blocks(root: Frame, equation: Equation, group: Group) -> Iterator[tuple[Points, Points, list[Approx]]]:
     """A group's blocks: within the bounds, and where the predicate may hold too, with the subscripts there."""
     conditions = [each for each in conjuncts(equation.predicate) if each.reach <= set(group)]
-    for bounded in sweep(Points(root), group, equation.predicate):
+    # Where another group is empty this one's bounds are never read, and may be junk that takes hours to sweep.
+    ranges = ((root.value(each.lo), root.value(each.hi)) for each in equation.indices if each.is_rectangular)
+    is_read = torch.tensor(all(lo.value < hi.value for lo, hi in ranges), device=root.context.binding.device)
+    for bounded in sweep(Points(root), group, equation.predicate, is_read):
         bounded = bounded.narrowed(Approx(torch.ones((), dtype=torch.bool, device=root.context.binding.device)))
         points = bounded.where_possible(conditions)
         subscripts = [points.frame.value(equation.subscripts[d], points.live()) for d in dimensions_of(equation, group)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
-from kdsl.analysis.tiny_matmul import when_tiny
+from kdsl.analysis.tiny_matmul import has_only_thin_matmuls, when_tiny
 from kdsl.schedules import select
 from kdsl.schedules.contract import contract_variants
 from kdsl.schedules.contract.partition import matmul_results
@@ -66,11 +66,11 @@ def offer_for(equations: Equations, rewriter: Rewriter) -> Offer:
 
 
 def general_variants(offer: Offer, rewriter: Rewriter, others: Iterable[Variant] | None = None) -> list[Variant]:
-    """With no fast variants, all of the general schedule's. Or else one, for the calls in which it may be the quickest.
+    """With no fast variants or only thin matmuls, all of the general schedule's. Or else one, for tiny matmuls.
 
     Given the `others` that a kernel has, that one also takes the calls that they leave.
     """
-    if not offer.fast and others is None:
+    if (not offer.fast and others is None) or has_only_thin_matmuls(offer.equations):
         equations = rewriter.apply(offer.equations, lambda node: unrolled(node, rewriter))
         general = select.variants(equations, rewriter) or map(make_variant, arrangements(equations, rewriter))
         return [_finished(each, equations) for each in general]
