@@ -155,7 +155,7 @@ class Storage:
         """As the first argument has them that has the most of them. A selection's ranks go last."""
         closest = max(self._accesses, key=lambda each: len(each.axes.intersection(indices)))
         places = {index: place for place, subscript in enumerate(closest.subscripts) for index in subscript.axes}
-        ranks = {each.rank for each in self._forward.picks.values()}
+        ranks = {each.rank for each in self._forward.reducers if isinstance(each, Selection)}
         leading = {index: -1 for index in indices if index in self._forward.nodes and index not in ranks}
         return tuple(sorted(indices, key=lambda index: (leading | places).get(index, len(places))))
 
