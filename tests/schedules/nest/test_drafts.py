@@ -1,0 +1,76 @@
+"""Kinds of first draft that get a plan near their roofline, and the right results from it."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kdsl import reference, semantics
+from kdsl.gradients import with_gradients
+from kdsl.package.estimates import estimate_workloads
+from kdsl.runtime import configs
+from kdsl.schedules import plan_kernel
+from kdsl.tuning.checking import fault_of
+from tests.building import H100, ROOT, on
+from tests.schedules.exercising import watched
+
+TEXT = (ROOT / "tests/schedules/nest/drafts.kspec").read_text(encoding="utf-8")
+PROGRAM = with_gradients(semantics.load_text(TEXT))
+
+
+@functools.cache
+def default_of(name):
+    kernel = PROGRAM.kernel(name)
+    return next(estimate_workloads(plan_kernel(kernel), kernel.cases, H100))
+
+
+@pytest.mark.parametrize("name", [each.name for each in PROGRAM.kernels])
+def test_the_default_is_near_the_roofline_and_its_variant_is_right(build, device, name):
+    assert default_of(name).share > 0.25
+    kernel = PROGRAM.kernel(name)
+    trial = build(TEXT).trial(name, on(device, reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0])))
+    pinned = {knob: value for knob, value in default_of(name).config.items() if knob.startswith("variant")}
+    config = configs.with_defaults(configs.variant_of(pinned, trial.built.variants), pinned, trial.binding.known)
+    with watched(device):
+        assert fault_of(trial, config) is None
+
+
+@pytest.mark.parametrize("name", ["sparse_product", "edge_softmax"])
+def test_a_program_takes_several_short_segments_of_uneven_lengths(build, device, name):
+    assert default_of(name).config["variant"] == "segments"
+    rows = torch.tensor([0, 0, 1, 12, 12, 15, 19], dtype=torch.int32)
+    inputs = {
+        "sparse_product": {"value": torch.randn(21), "column": torch.arange(21).int() % 5, "x": torch.randn(5)},
+        "edge_softmax": {"s": torch.randn(21, 3)},
+    }
+    trial = build(TEXT).trial(name, on(device, inputs[name] | {"rows": rows}))
+    variant = configs.variant_of({"variant": "segments"}, trial.built.variants)
+    pinned = {"variant": "segments"} | {each.name: 4 for each in variant.knobs if each.name.startswith("tile.")}
+    with watched(device):
+        assert fault_of(trial, configs.with_defaults(variant, pinned, trial.binding.known)) is None
+
+
+def test_max_pooling_saves_its_picks_and_gives_a_tie_to_the_first(build, device):
+    built = build("""
+        kernel pool(x: f32[C, H, W]) -> (y: f32[C, (H + 1) // 2, (W + 1) // 2]):
+            let row = 2 * h + i - 1
+            let column = 2 * w + j - 1
+            y[c, h, w] = max(i < 3, j < 3 if 0 <= row < H and 0 <= column < W: x[c, row, column])
+        grad pool
+    """)
+    assert "saved_min" in [each.name for each in built.program.kernel("pool_backward").inputs]
+    x = torch.randint(3, (2, 7, 6), device=device).float().requires_grad_()
+    dy = torch.randn(2, 4, 3, device=device)
+    ours, wanted = (torch.autograd.grad(y, x, dy) for y in (built.module.pool(x), F.max_pool2d(x, 3, 2, 1)))
+    torch.testing.assert_close(ours, wanted)
+
+
+def test_an_empty_range_keeps_the_reference_from_sweeping_a_bound_that_nothing_reads(build, device):
+    built = build("""
+        kernel f(ends: i32[M], inout y: f32[M, K, N]):
+            for m < M, k < K // 2, n < ends[m]:
+                y[m, k, n] += 1
+    """)
+    inputs = {"ends": torch.full((4096,), 2**30, dtype=torch.int32), "y": torch.zeros(4096, 1, 7)}
+    assert reference.expect(built.program.kernel("f"), inputs).mismatch({"y": inputs["y"]}) is None
