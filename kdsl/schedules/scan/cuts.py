@@ -63,14 +63,16 @@ class Cutter:
         normalise: Transform,
         rewriter: Rewriter,
         replayed: Checkpoints | None = None,
+        whole: Equations = (),
     ) -> None:
+        """`whole` is the kernel before any cut. What an earlier sweep took from it may still bound the time."""
         self._normalise, self._rewriter, self._replayed = normalise, rewriter, replayed
         self._recurrence, self._is_large = recurrence, readouts.is_large(recurrence)
         self._indices = {index for state in recurrence.states for index in state.indices}
         equations = aligned(equations, self._visible, rewriter)
         own = {each.destination: each for each in equations if each.target in recurrence.states}
         self._others = tuple(each for each in equations if each.target not in recurrence.states)
-        self._inputs, self._results = (Histories(recurrence.time, equations, rewriter) for _ in range(2))
+        self._inputs, self._results = (Histories(recurrence.time, equations + whole, rewriter) for _ in range(2))
         groups = (tuple(own[each.destination] for each in group) for group in (recurrence.starts, recurrence.steps))
         self._recurrence = Recurrence(*(self._top_down(group, self._hoisted) for group in groups))
         self._grid, self._shared = self._visible.independent, set[Index]()
@@ -93,6 +95,9 @@ class Cutter:
         if self._is_large:
             self._others = self._rewriter.apply(self._others, lambda node: readouts.nested(node, self._visible))
             self._hold_what_readouts_sum()
+            self._others = self._top_down(self._others, self._from_running_sum)
+        elif not (time := self._recurrence.time).has_static_range:  # a later launch could not split a ragged sum
+            self._others = self._rewriter.apply(self._others, lambda node: readouts.split(node, self._visible, {time}))
             self._others = self._top_down(self._others, self._from_running_sum)
         fused, rest = self._divided(self._from_scratch)
         return self._sweep((*fused, *self._results.stores.values())), rest

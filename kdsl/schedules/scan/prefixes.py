@@ -11,6 +11,7 @@ from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.semantics.reducers import UNWEIGHTED, maximum_of
 from kdsl.semantics.states import State, state_reads
+from kdsl.transforms.canonical.limits import limits_of, tightest, with_range
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import scratch_element
 
@@ -46,13 +47,22 @@ def with_prefix_states(equations: Equations, rewriter: Rewriter) -> Equations:
         return state
 
     def as_state(node: Expr) -> Expr:
-        if not isinstance(node, Reduce) or (prefix := _prefix_of(node, rewriter)) is None:
+        ranged = _with_limits_in_range(node, rewriter) if isinstance(node, Reduce) else None
+        if ranged is None or (prefix := _prefix_of(ranged, rewriter)) is None:
             return node
-        running = rewriter.moved(node, rewriter.rebind(node, {prefix.reduced: prefix.time}))
+        running = rewriter.moved(node, rewriter.rebind(ranged, {prefix.reduced: prefix.time}))
         return state_for(running, prefix.time, prefix.direction).at(prefix.last)
 
     rewritten = rewriter.apply(equations, as_state)
     return (*added, *rewritten)
+
+
+def _with_limits_in_range(node: Reduce, rewriter: Rewriter) -> Reduce:
+    """A sum whose term had a prefix of its own, as a prefix's gradient does, has kept them as a predicate."""
+    if node.kind != "sum" or len(node.indices) > 1 or node.predicate is TRUE or not state_reads(node):
+        return node
+    bounds = tightest(limits_of(node, node.indices[0]), rewriter.prover)
+    return node if bounds is None else with_range(node, node.indices[0], bounds, rewriter)
 
 
 def _step(running: Reduce, state: State) -> Expr:

@@ -48,7 +48,7 @@ def stages_of(equations: Equations, normalise: Transform, rewriter: Rewriter, in
     while recurrences := recurrences_in(pending):
         first = _next(recurrences, ())
         assert first is not None
-        cutter = Cutter(first, pending, normalise, rewriter)
+        cutter = Cutter(first, pending, normalise, rewriter, whole=equations)
         if in_checkpoints and _runs_back_over(first, _next(recurrences, first.states), pending):
             checkpoints, sweep, pending = cutter.cut_to_checkpoints()
             stages += [*cutter.inputs, sweep]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 from kdsl import reference
 from kdsl.runtime import configs
+from kdsl.schedules import plan_kernel
 from tests.building import on
 from tests.schedules.exercising import watched
 from tests.schedules.scan.test_edges import MATRIX, matrix_inputs, matrix_loop, run
@@ -62,3 +64,39 @@ def test_a_paper_s_recurrence_is_right_in_chunks(build, device, name):
         with watched(device):
             config = configs.with_defaults(variant, {"variant": variant.name, "tile.t": 16}, trial.binding.known)
             assert trial.mismatch(config) is None
+
+
+RAGGED = {
+    "crf": """
+        kernel crf(emit: f32[B, L, S], trans: f32[S, S], lens: i32[B] in 1..L + 1) -> (logz: f32[B]):
+            for b, t in 1..lens[b]:
+                state a[b, t, j] = logsumexp(i: a[b, t - 1, i] + trans[i, j]) + emit[b, t, j] from emit[b, 0, j]
+            logz[b] = logsumexp(j: a[b, lens[b] - 1, j])
+    """,
+    "learned_decay": """
+        kernel learned_decay(x: f32[N, D], rate: f32[D] in 0..1, cu: i32[B + 1] splits N) -> (y: f32[N, D]):
+            for b < B, t in cu[b]..cu[b + 1]:
+                state h[b, t, d] = rate[d] * h[b, t - 1, d] + x[t, d]
+                y[t, d] = h[b, t, d]
+    """,
+    "rays": """
+        kernel rays(sigma: f32[N] in 0..1, cu: i32[B + 1] splits N) -> (seen: f32[B]):
+            for b < B:
+                seen[b] = sum(t in cu[b]..cu[b + 1]: exp(-sum(u in cu[b]..t: sigma[u])) * sigma[t])
+    """,
+}
+
+
+@pytest.mark.parametrize("name", RAGGED)
+def test_a_sum_over_a_ragged_time_has_a_gradient_by_sweeps(build, device, name):
+    built = build(f"{textwrap.dedent(RAGGED[name])}\ngrad {name}\n")
+    kernel = built.program.kernel(f"{name}_backward")
+    variant = plan_kernel(kernel).variants[0]
+    assert variant.schedule == "scan"
+    if name != "crf":  # nothing is left for a loop nest to add up along the time
+        sums = (node for each in variant.launches if each.body is None for node in each.fusion.reducers)
+        assert all(index.has_static_range for each in sums if each.body.axes for index in each.indices)
+    trial = built.trial(kernel.name, on(device, reference.make_inputs(kernel, reference.small_cases(kernel, 2)[1])))
+    with watched(device):
+        config = configs.with_defaults(trial.built.variants[0], {"variant": variant.name}, trial.binding.known)
+        assert trial.mismatch(config) is None
