@@ -41,6 +41,22 @@ def test_the_recurrent_form_has_optional_gates(device):
     torch.testing.assert_close(o.flatten(0, 1), wanted["o"])
 
 
+@pytest.mark.parametrize("function", [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule])
+def test_raw_gates_and_a_state_with_the_values_first(device, function):
+    q, k, v, g, beta = inputs(device, length=2)
+    first, (log_rate, bias) = torch.arange(192.0, device=device).view(2, 2, 6, 8) / 99, beta[0]
+    gates = -log_rate.exp() * (g + bias).exp().log1p(), 2 / (1 + (-beta).exp())
+    wanted = MODELS["gated_delta_rule"](*packed(q, k, v, *gates), torch.tensor([0, 2, 4]), first.mT)
+    switches = "use_gate_in_kernel use_beta_sigmoid_in_kernel allow_neg_eigval state_v_first use_qk_l2norm_in_kernel"
+    options = dict.fromkeys([*switches.split(), "output_final_state"], True)
+    o, last = function(q, k, v, g, beta=beta, initial_state=first, A_log=log_rate, dt_bias=bias, **options)
+    torch.testing.assert_close((o.flatten(0, 1), last), (wanted["o"], wanted["last"].mT))
+    with pytest.raises(ValueError, match="'use_gate_in_kernel' needs"):
+        function(q, k, v, g, beta=beta, use_gate_in_kernel=True)
+    with pytest.raises(ValueError, match="'allow_neg_eigval' needs"):
+        function(q, k, v, g, beta=beta, allow_neg_eigval=True)
+
+
 def test_what_is_not_supported_is_named():
     q, k, v, g, beta = inputs("cpu")
     with pytest.raises(NotImplementedError, match="'head_first'"):
