@@ -51,8 +51,12 @@ def add_steps(
     scope: Scope, sweep: Sweep, states: program.States, depth: Value | None, bounds: program.Bounds | None = None
 ) -> None:
     with program.each_step(scope, sweep, states, depth, bounds) as inner:
-        for step, result in zip(sweep.steps, add_step(inner, sweep, states), strict=True):
-            scope.builder.assign(states[step.target], result)
+        take_step(inner, sweep, states)
+
+
+def take_step(scope: Scope, sweep: Sweep, states: program.States) -> None:
+    for step, result in zip(sweep.steps, add_step(scope, sweep, states), strict=True):
+        scope.builder.assign(states[step.target], result)
 
 
 def add_step(scope: Scope, sweep: Sweep, states: program.States) -> list[Value]:

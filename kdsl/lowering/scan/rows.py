@@ -60,16 +60,17 @@ def lower_row_sums(outer: Scope, body: RowSums) -> None:
     scope.close()
 
 
-def _add_stores(scope: Scope, body: RowSums, equations: Equations, probe: Variable) -> None:
+def _add_stores(scope: ChunkScope, body: RowSums, equations: Equations, probe: Variable) -> None:
     """The probe takes in each sum that they use."""
     found, time, rows = body.rows, body.sweep.time, body.rows.matrices[0].rows
     for equation in equations:
-        program.add_stores(scope, (equation,))
+        scope.store(equation)
         indices = (time, rows) if rows in equation.indices else (time,)
         used = (each for each in walk(*equation.expressions) if each in (*found.sums, *found.totals))
         with scope.builder.only_if(presence(equation.target)):
             for node in (each for each in used if rows in indices or rows not in each.axes):
-                scope.builder.assign(probe, probe + _along_rows(program.padded(scope, node, indices)))
+                tile = program.padded(scope, node, indices)
+                scope.builder.assign(probe, probe + (_along_rows(tile) if rows in indices else tile))
 
 
 def lower_row_redo(scope: Scope, body: RowRedo) -> None:

@@ -8,9 +8,9 @@ from typing import Self, cast
 from kdsl.ir import ops
 from kdsl.ir.statements import Store
 from kdsl.ir.values import F32, ONE, TRUE, ZERO, Type, Value, Variable, lift
-from kdsl.lowering import dots, memory
+from kdsl.lowering import dots, memory, stores
 from kdsl.lowering import warp_specialisation as ws
-from kdsl.lowering.parameters import INT, constant, element_type
+from kdsl.lowering.parameters import INT, constant, element_type, presence
 from kdsl.lowering.scan import chunking, program, views
 from kdsl.lowering.scope import Scope
 from kdsl.schedules.scan.fetching import Fetched, slot_count
@@ -18,11 +18,15 @@ from kdsl.schedules.scan.matrix import Matrix
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.schedules.stream.body import TmaLoad
 from kdsl.schedules.tma import View
+from kdsl.semantics import expr
 from kdsl.semantics.expr import Index, Load, Reduce, loads_in
 from kdsl.semantics.formula import Formula, minimum
+from kdsl.semantics.kernel import Equation
 
 
-class ChunkScope(Scope):
+class GluonScope(Scope):
+    """Its lanes have a layout. Without one, it serves Triton."""
+
     layout: Value | None = None
 
     def __init__(self, scope: Scope) -> None:
@@ -34,6 +38,8 @@ class ChunkScope(Scope):
     def lanes(self, index: Index, layout: Value | None = None) -> Value:
         return super().lanes(index, layout or self.layout)
 
+
+class ChunkScope(GluonScope):
     def at_chunk(self, sweep: Sweep, number: Value) -> Self:
         return chunking.with_lanes(self, sweep, number)
 
@@ -46,8 +52,12 @@ class ChunkScope(Scope):
         inner.launch = replace(self.launch, tiles={**self.launch.tiles, rows: block})
         bounds = 0, self.block(rows), inner.block(rows)
         with self.builder.loop("first", *bounds, carries=carries, num_stages=depth, disable_licm=True) as first:
-            inner.bind_lanes(rows, self(rows.lo) + first + inner.lanes(rows), self(rows.hi))
+            inner.tile_starts[rows] = self(rows.lo) + first
+            inner.bind_lanes(rows, inner.tile_starts[rows] + inner.lanes(rows), self(rows.hi))
             yield inner, first
+
+    def store(self, equation: Equation) -> None:
+        program.add_stores(self, (equation,))
 
     def add_up(self, totals: Iterable[Reduce]) -> None:
         """Works these out here, while their indices are whole."""
@@ -175,14 +185,33 @@ class HopperScope(ChunkScope):
 
     def add_up(self, totals: Iterable[Reduce]) -> None:
         """Rows that come in blocks are loaded whole once more, in a layout that suits that."""
-        wide = ChunkScope(self).inner()
-        wide.layout, wide.values = self._by_rows, {node: each for node, each in self.values.items() if not each.shape}
-        program.bind_held(wide := wide.at_chunk(self._sweep, self._number))
+        program.bind_held(wide := self._in_rows())
         for total in totals:
             if not self._is_whole and any(each in self._fetched.keys for each in loads_in(total)):
                 column = self.spanning(self.zeros(ONE, ONE), total.axes)
                 self.define(total, ops.named("total", ops.call(column.type, "kl.laid_out_as", wide(total), column)))
             self.builder.pin(self(total))
+
+    def store(self, equation: Equation) -> None:
+        """In a wgmma's layout, a thread would store only two elements at a time."""
+        rows, place = self._matrix.rows, equation.destination
+        is_plain = equation.predicate is expr.TRUE and equation.target.role in ("scratch", "output")
+        if rows not in equation.indices or equation.accumulates or not is_plain:
+            super().store(equation)
+            return
+        wide = self._in_rows()
+        wide.bind_lanes(rows, self.tile_starts[rows] + wide.lanes(rows), self(rows.hi))
+        pointers, mask = memory.access(wide, place, equation.indices)
+        tile = self.spanning(stores.rounded(self, equation), equation.indices)
+        moved = ops.call(tile.type._replace(layout=self._by_rows), "gl.convert_layout", tile, self._by_rows)
+        with self.builder.only_if(presence(equation.target)):
+            self.builder.add(Store(pointers, moved, mask, comment=stores.comment(equation)))
+
+    def _in_rows(self) -> ChunkScope:
+        """For the same chunk, in a layout that suits loads and stores."""
+        wide = ChunkScope(self).inner()
+        wide.layout, wide.values = self._by_rows, {node: each for node, each in self.values.items() if not each.shape}
+        return wide.at_chunk(self._sweep, self._number)
 
     def close(self) -> None:
         for ring in self._rings.values():

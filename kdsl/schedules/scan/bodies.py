@@ -13,7 +13,8 @@ from kdsl.schedules.scan.slots import Slots
 from kdsl.schedules.scan.sweep import Sweep
 from kdsl.schedules.stream.body import TmaLoad
 from kdsl.schedules.tma import View
-from kdsl.semantics.expr import Index, Load
+from kdsl.semantics import build
+from kdsl.semantics.expr import Expr, Index, Knob, Load
 from kdsl.semantics.formula import Formula
 
 CONSUMER_COLUMNS = 64  # of the state, which are the rows of a wgmma
@@ -25,6 +26,25 @@ class Loop:
 
     def describe(self) -> Iterable[str]:
         return self.sweep.describe("in registers, a step at a time")
+
+
+@dataclass(frozen=True, eq=False)
+class HopperLoop:
+    sweep: Sweep
+    across: Index  # counts the state's lines, which need nothing of one another
+    held: Index  # runs along a line
+    sharers: Knob  # the threads that share one
+    unrolled: Formula  # steps
+    vectors: Mapping[Index, tuple[Expr, ...]]  # what is worked out for a tile of steps at once, by its other index
+
+    def shared_bytes(self, tiles: Mapping[Index, Formula]) -> Formula:
+        """For the vectors, and for the states of a chunk that is run again."""
+        vectors = build.total(tiles[index] * len(own) for index, own in self.vectors.items())
+        states = tiles[self.across] * tiles[self.held] * len(self.sweep.recalled)
+        return 4 * tiles[self.sweep.time] * (vectors + states)
+
+    def describe(self) -> Iterable[str]:
+        return self.sweep.describe(f"in registers, a step at a time, with all of {self.held.name} in one warp")
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,6 +75,16 @@ class Sweep:
         return (*self.before, *self.during, *self.after)
 
     @property
+    def each_step(self) -> Equations:
+        """What is worked out once for each step."""
+        return (*self.steps, *self.during, *(self.replay.sweep.steps if self.replay else ()))
+
+    @property
+    def recalled(self) -> tuple[Load, ...]:
+        """The places in scratch of the states that are run again, before the step in hand."""
+        return tuple(each.destination for each in self.replay.sweep.during) if self.replay else ()
+
+    @property
     def equations(self) -> Equations:
         replayed = self.replay.sweep.equations if self.replay else ()
         return (*self.starts, *self.steps, *self.stores, *self.saving, *replayed)
