@@ -128,7 +128,8 @@ def _for_long_rows(method: type[Method], equations: Equations, rewriter: Rewrite
         return new if found is None else steps.selected(new, lambda row: found.select(row, old in placed))
 
     is_long = build.any_of(_when_long(each, method, steps) for each in long.values())
-    return steps.variant(method.name, method.summary, rewriter.rewrite(equations, rule), is_long)
+    rest = rewriter.apply(rewriter.rewrite(equations, rule), methods[0].shortened)
+    return steps.variant(method.name, method.summary, rest, is_long)
 
 
 def _when_long(node: Selection, method: type[Method], steps: Steps) -> Formula:

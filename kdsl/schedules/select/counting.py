@@ -1,12 +1,16 @@
 """A counting sort, for keys that have few values: one launch counts each tile's keys, and another places them."""
 
 import functools
+from typing import NamedTuple
 
+from kdsl.analysis.range_tests import range_tests
 from kdsl.schedules.select.steps import Steps, Table, Tiles, costing_as, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, INT_ELEMENT
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Cast, Const, Expr, Load, Op, Reduce, Select, Selection, conjuncts
 from kdsl.semantics.formula import Formula, maximum, minimum
+from kdsl.semantics.prover import Prover
+from kdsl.semantics.reducers import over
 from kdsl.transforms.selection import Nth
 
 Range = tuple[Formula, Formula]  # the least value and the greatest
@@ -17,15 +21,35 @@ _LONGEST_HINTED = 2**16  # keys that belie a hint take time in the square of the
 _MOST_BUCKETS = 2048  # each is a pass over the keys
 
 
-def counting_sort(steps: Steps, node: Selection, likely: Range) -> Table:
-    """The points' offsets in order. Keys outside the likely range are ranked against the whole row."""
+class Counted(NamedTuple):
+    node: Selection
+    greatest: Formula
+    order: Table  # the points' offsets
+    greater: Table  # how many keys are above each value down from the greatest
+
+    def known(self, total: Expr, prover: Prover) -> Expr | None:
+        """A count of the values below a bound, such as where an expert's rows start, from their rising sort."""
+        node, table = self.node, self.greater.tensor
+        if not isinstance(total, Reduce) or total is not over(node, "sum", total.body) or table.condition is not TRUE:
+            return None
+        match total.body:
+            case Op("int", (Op("<" | "<=" as op, (value, bound)),)) if node.body in (-value, -Op("wide", (value,))):
+                edge = self.greatest + bound + int(op == "<=")
+                if edge.is_integer and node.index not in edge.reach and not range_tests(edge, table.shape[-1], prover):
+                    return self.greater(edge)
+        return None
+
+
+def counting_sort(steps: Steps, node: Selection, likely: Range) -> Counted:
+    """Keys outside the likely range are ranked against the whole row."""
     rows, (least, greatest) = rows_of(node), likely
     buckets = maximum(greatest - least + 1, 0)
     steps.applies.append((buckets <= _MOST_BUCKETS) & (least > -(2**30)) & (greatest < 2**30))
     order, tiles = steps.table("order", INT_ELEMENT, rows, steps.length(node)), steps.tiles(node, "tile", _TILE)
     is_hinted = likely_range(node.body, takes_hints=False) is None
     steps.applies.append(steps.length(node) <= (_LONGEST_HINTED if is_hinted else _LONGEST))
-    ahead = _place_likely_keys(steps, node, tiles, greatest, buckets, order)
+    counted = Counted(node, greatest, order, steps.table("greater", INT_ELEMENT, rows, buckets + 1))
+    ahead = _place_likely_keys(steps, counted, tiles, buckets)
 
     inside, key = steps.at(node, tiles.offset, node.body)
     is_stray = inside & ((key < least) | (key > greatest))
@@ -37,16 +61,15 @@ def counting_sort(steps: Steps, node: Selection, likely: Range) -> Table:
     placing = steps.store(order(place), tiles.offset, points, is_stray)
     no_strays = costing_as(steps.store(order(tiles.tile), strays, points))
     steps.launch(placing, held=[tiles.lane], purpose="merge", then=no_strays)
-    return order
+    return counted
 
 
-def _place_likely_keys(
-    steps: Steps, node: Selection, tiles: Tiles, greatest: Formula, buckets: Formula, order: Table
-) -> Table:
-    """Those that have one of the `buckets` values down from `greatest`.
+def _place_likely_keys(steps: Steps, counted: Counted, tiles: Tiles, buckets: Formula) -> Table:
+    """Those that have one of the `buckets` values down from the greatest.
 
     Returns the table of how many of a tile's keys come before each bucket. Its last entry counts them all.
     """
+    node, greatest, order, totals = counted
     rows, (inside, key) = order.rows, steps.at(node, tiles.offset, node.body)
     ahead = steps.table("ahead", INT_ELEMENT, rows, buckets + 2, tiles.tile.hi)
     edge = steps.index("edge", buckets + 2)
@@ -54,12 +77,13 @@ def _place_likely_keys(
     steps.launch(steps.store(ahead(edge, tiles.tile), count, (*rows, tiles.tile, edge)), held=[tiles.lane])
 
     # Of a tile's keys in order, those of one bucket go after the greater keys of all tiles, and their equals so far.
-    bucket, tile = steps.index("bucket", buckets), steps.index(f"{tiles.tile.name}s", tiles.tile.hi)
+    bucket, tile = steps.index("bucket", buckets + 1), steps.index(f"{tiles.tile.name}s", tiles.tile.hi)
     greater, own = ahead(bucket, tile), ahead(bucket + 1, tile) - ahead(bucket, tile)
-    start = Reduce("sum", (tile,), TRUE, greater) + Op("sum_before", (own, tile))
-    shifts = steps.table("bucket_shifts", INT_ELEMENT, rows, buckets, tile.hi)
+    total = Reduce("sum", (tile,), TRUE, greater)
+    start = total + Op("sum_before", (own, tile))
+    shifts = steps.table("bucket_shifts", INT_ELEMENT, rows, bucket.hi, tile.hi)
     shifting = steps.store(shifts(bucket, tile), start - (greater - ahead(ZERO, tile)), (*rows, bucket, tile))
-    steps.by_program(shifting, held=[tile], warps=8)
+    steps.by_program(shifting, steps.store(totals(bucket), total, (*rows, bucket)), held=[tile], warps=8)
 
     rank, from_last = steps.index("rank_in_tile", _TILE), Cast(INT_ELEMENT, key - greatest + buckets - 1)
     is_likely = inside & (key <= greatest) & (key > greatest - buckets)

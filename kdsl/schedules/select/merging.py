@@ -18,9 +18,8 @@ from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, order_key
 
 Sorted = Callable[[Expr], Expr]  # gives the key at a rank within the row
 
-_RUN_BITS = 10  # a longer run costs more to sort than the merges that it saves
+_RUN_BITS = 9  # one warp holds a run, since keys take several times as long to cross between warps as between lanes
 _RUN = 2**_RUN_BITS
-_MERGED, _MERGING_WARPS = 1024, 4  # keys that a program writes
 _KEY_BITS = 34  # hold any key that has 33, and none
 _BITS = Knob("run_bits")  # no knob of the variant: each launch of the one function sets it
 
@@ -60,7 +59,7 @@ def _order_in_runs(steps: Steps, batch: Batch, node: Selection, runs: Tiles, ran
 
 def _store_runs(steps: Steps, table: Table, ranks: Tiles, runs: Tiles, value: Expr) -> None:
     storing = steps.store(table(ranks.offset), value, (*table.rows, runs.tile, ranks.lane))
-    steps.by_program(storing, held=(runs.lane, ranks.lane))
+    steps.by_program(storing, held=(runs.lane, ranks.lane), warps=1)
 
 
 def _joined(high: Expr, low: Expr, bits: int) -> Expr:
@@ -77,8 +76,8 @@ def _merged(steps: Steps, batch: Batch, even: Table) -> Sorted:
             passed = swapped if level % 2 else {}
             yield replace(launch, when=batch.total > 2**bits, renames={_BITS: Const(bits)}, passed=passed)
 
-    tiles = Tiles(steps.index("piece", cdiv(batch.total, _MERGED)), steps.index("in_piece", _MERGED))
-    start, run = tiles.tile * _MERGED, build.op("<<", ONE, _BITS)
+    tiles = Tiles(steps.index("piece", cdiv(batch.total, _RUN)), steps.index("in_piece", _RUN))
+    start, run = tiles.tile * _RUN, build.op("<<", ONE, _BITS)
     middle = build.op("&", build.op("|", start, run), -run)
     key = Op(
         "merged_key",
@@ -86,6 +85,6 @@ def _merged(steps: Steps, batch: Batch, even: Table) -> Sorted:
     )
     storing = steps.store(odd(tiles.offset), key, (*batch.rows, tiles.tile, tiles.lane), tiles.offset < batch.total)
     estimate = in_caches(batch.rows, fitted.select_merge_cycles, batch.total * fitted.select_merge_key)
-    steps.by_program(storing, held=[tiles.lane], warps=_MERGING_WARPS, estimate=estimate, then=each_level)
+    steps.by_program(storing, held=[tiles.lane], warps=1, estimate=estimate, then=each_level)
     launches = steps.size("merges", build.total(build.as_number(batch.total > 2**bits) for bits in levels))
     return lambda wanted: build.select(equal(build.op("&", launches, ONE), ZERO), even(wanted), odd(wanted))

@@ -9,7 +9,7 @@ from kdsl.analysis.range_tests import range_tests
 from kdsl.schedules.nest.selection import shared_reach
 from kdsl.schedules.select.batches import Batch, batch_of, packed_rows
 from kdsl.schedules.select.best import best_by_groups, best_by_threshold
-from kdsl.schedules.select.counting import counting_sort, likely_range
+from kdsl.schedules.select.counting import Counted, counting_sort, likely_range
 from kdsl.schedules.select.merging import Sorted, merge_sort
 from kdsl.schedules.select.radix import radix_select
 from kdsl.schedules.select.sampled import sampled_select
@@ -60,6 +60,10 @@ class Method(ABC):
         is_plain = all(index.is_rectangular for index in (node.index, *shared_reach(node)))
         return (is_plain or cls.takes_loaded_ranges) and cls.suits(node, prover)
 
+    def shortened(self, node: Expr) -> Expr:
+        """Another of the kernel's values, from the method's scratch if that has it."""
+        return node
+
     def is_below(self, rank: Expr, count: Expr) -> Expr:
         return build.all_of(range_tests(rank, count, self.prover))
 
@@ -84,16 +88,24 @@ class Groups(Method):
 class Counting(Method):
     name, summary, shortest = "counting", "programs count the keys of each value, and then place them", 1024
 
+    def __init__(self, steps: Steps) -> None:
+        super().__init__(steps)
+        self._sorts: list[Counted] = []
+
     @staticmethod
     def suits(node: Selection, prover: Prover) -> bool:
         return node.has_own_ranks and likely_range(node.body) is not None
 
     def select(self, node: Selection, needs_position: bool) -> Expr:
-        offset = self.once(counting_sort, _row(node), likely_range(node.body))(node.rank)
+        self._sorts.append(self.once(counting_sort, _row(node), likely_range(node.body)))
+        offset = self._sorts[-1].order(node.rank)
         is_found = self.is_below(node.rank, count_of(node, self.prover))
         if node.kind == "argtop":
             return build.select(is_found, node.index.lo + offset, Const(-1))
         return value_at(node, is_found, self.steps.at(node, offset, node.body)[1])
+
+    def shortened(self, node: Expr) -> Expr:
+        return next(filter(None, (each.known(node, self.prover) for each in self._sorts)), node)
 
 
 class Filtered(Method):

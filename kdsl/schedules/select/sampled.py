@@ -21,8 +21,8 @@ from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, sorts_it_all
 _LARGEST_SAMPLE, _SHORTEST_STRIDE = 1024, 4
 _DEVIATIONS = 4.0  # on each side, so a window misses in about one of 10,000 rows
 _SPARE = 3  # keys of the sample, for where they are too few to be normally distributed
-_STEP, _WARPS = 2048, 8  # of the search, which every further warp makes slower
-_PIVOTS, _PIECE, _PIECE_WARPS = 8, 1024, 4
+_WARPS, _KEYS_FOR_A_WARP, _STEP_OF_A_WARP = 8, 1024, 256  # of a search, whose passes every further warp makes longer
+_PIVOTS, _PIECE = 16, 256  # one warp takes a piece of the list, so that nothing waits at a barrier
 _WEIGHT_BITS = Const(31)  # of a float that is not negative
 _KEY_OF_INFINITY = 0x7F800000
 _F32, _I32 = Element.fixed("f32"), Element.fixed("i32")
@@ -132,7 +132,7 @@ def _narrowed(steps: Steps, candidates: Candidates, listed: _List, pivots: _Pivo
     estimate = in_caches(candidates.rows, fitted.select_narrow_cycles, listed.likely * fitted.select_narrow_key)
     total = Reduce("sum", (lane,), is_listed & (key >= pivots.key), weight)
     adding = steps.store(pivots.weight, total, (*pieces, pivot), adds=True)
-    steps.by_program(adding, held=(lane, pivot), warps=_PIECE_WARPS, estimate=estimate)
+    steps.by_program(adding, held=(lane, pivot), warps=1, estimate=estimate)
 
     is_reached = pivots.weight > listed.rank
     low, high = Reduce("max", (pivot,), is_reached, pivots.key), Reduce("min", (pivot,), ~is_reached, pivots.key)
@@ -141,7 +141,7 @@ def _narrowed(steps: Steps, candidates: Candidates, listed: _List, pivots: _Pivo
     sources = filter(None, (listed.keys, listed.weights))
     lists = {steps.table("narrowed", each.tensor.element, each.rows, candidates.room): each for each in sources}
     stores = (steps.store(new(slot), old(start + lane), (*pieces, lane), is_wanted) for new, old in lists.items())
-    steps.by_program(*stores, held=(lane, pivot), estimate=estimate)
+    steps.by_program(*stores, held=(lane, pivot), warps=1, estimate=estimate)
     above = Reduce("max", (pivot,), TRUE, build.select(is_reached, ZERO, pivots.weight))
     return _List(pivots.length, listed.likely // _PIVOTS, listed.rank - above, (pivot,), *lists)
 
@@ -151,17 +151,22 @@ def _search(steps: Steps, node: Nth, window: _Window, listed: _List) -> Load:
     weight = listed.weights(at) if listed.weights else None
     in_window = Nth("nth", (at,), at < listed.length, listed.keys(at), weight, listed.rank)
 
-    has_missed = (node.rank >= 0) & ((node.rank < window.above) | (in_window < window.low))
-    again = steps.index("again", build.select(has_missed, steps.length(node), ZERO))
-    inside, key, weight = steps.at(node, again, node.body, node.value or ONE)
-    in_row = Nth("nth", (again,), inside, key, node.value and weight, node.rank)
-
     found = steps.table("selected", window.low.tensor.element, window.rows)()
     cycles = listed.likely * (2 if listed.weights or node.types != INT else 1) * fitted.select_search_key
     estimate = in_caches(window.rows, fitted.select_search_cycles + cycles, cycles / 2)
-    storing = steps.store(found, build.select(has_missed, in_row, in_window), window.rows)
-    steps.merge(storing, held=listed.held, step=_STEP, warps=_WARPS, estimate=estimate)
-    return found
+    warps = fit(_WARPS, listed.likely // _KEYS_FOR_A_WARP)
+    storing = steps.store(found, in_window, window.rows)
+    steps.merge(storing, held=listed.held, step=warps * _STEP_OF_A_WARP, warps=warps, estimate=estimate)
+
+    # A launch of its own can give the rare search of the whole row more warps.
+    has_missed = (node.rank >= 0) & ((node.rank < window.above) | (found < window.low))
+    again = steps.index("again", build.select(has_missed, steps.length(node), ZERO))
+    inside, key, weight = steps.at(node, again, node.body, node.value or ONE)
+    in_row = Nth("nth", (again,), inside, key, node.value and weight, node.rank)
+    checked = steps.table("checked", found.tensor.element, window.rows)()
+    storing = steps.store(checked, build.select(has_missed, in_row, found), window.rows)
+    steps.merge(storing, step=_WARPS * _STEP_OF_A_WARP, warps=_WARPS, estimate=in_caches((), ZERO, ZERO))
+    return checked
 
 
 def _is_central(node: Nth) -> bool:

@@ -154,7 +154,7 @@ class Steps:
         *equations: Equation,
         held: Iterable[Index] = (),
         step: Operand = 1,
-        warps: int = _WARPS,
+        warps: Operand = _WARPS,
         likely: Mapping[str, Formula] = MappingProxyType({}),
         estimate: Estimate | None = None,
         purpose: str = "",

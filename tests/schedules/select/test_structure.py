@@ -72,6 +72,8 @@ def test_no_row_that_may_be_long_is_searched_for_each_rank(name, rows):
 def test_keys_that_are_tested_to_be_few_are_counted_however_many():
     plan = plan_kernel(stock().program.kernel("sort_by_expert"))
     assert default_for(plan, P=10**6, E=8)["variant"] == "counting"
+    launches = next(each for each in plan.variants if each.name == "counting").launches
+    assert not any(each.fusion.purpose == "partials" for each in launches)  # `starts` comes from the sort's counts
 
 
 def test_a_few_best_of_ranges_that_may_overlap_need_no_scratch():

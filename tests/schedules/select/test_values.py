@@ -153,6 +153,7 @@ def test_a_counting_sort_is_right_for_any_key(build, device, strays):
     ids[1020 : 1020 + len(strays)] = torch.tensor(strays)
     for variant, got in results(build(SPECS["bucketed"]), "bucketed", device, {"ids": ids}, ["counting"]).items():
         assert_same(got["rows"], ids.argsort(stable=True), variant)
+        assert_same(got["starts"], (ids < torch.arange(7)[:, None]).sum(1), variant)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
