@@ -3,9 +3,8 @@
 Partial results go through the same update, since a merge is a reducer over the parts.
 """
 
-import itertools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from kdsl.ir import ops
 from kdsl.ir.values import F32, ONE, Type, Value, lift, operator, symbol
@@ -52,19 +51,11 @@ def merge(node: Reduce, a: Value, b: Value) -> Value:
     return ops.apply(OPS[PRIMITIVES[node.kind].merge].triton or "", a, b)
 
 
-def across(node: Reduce, tile: Value, dimensions: Iterable[int], keep: bool = True) -> Value:
-    dimensions = list(dimensions)
-    tile = _joined(tile, dimensions)
+def across(node: Reduce, tile: Value, dimensions: Sequence[int], keep: bool = True) -> Value:
+    function, result = _ACROSS[PRIMITIVES[node.kind].merge][0], tile
     for dimension in dimensions:
-        tile = ops.reduce(_ACROSS[PRIMITIVES[node.kind].merge][0], tile, dimension, keep)
-    return tile
-
-
-def _joined(tile: Value, dimensions: list[int]) -> Value:
-    """For a reduction over all these dimensions. Joined, they need one round of shuffles and not one each."""
-    for outer, inner in itertools.pairwise(sorted(dimensions)):
-        tile = ops.call(tile.type, "kl.join_axes", tile, outer, inner)
-    return tile
+        result = ops.reduce(function, result, dimension, keep)
+    return ops.call(result.type, "kl.at_once", result, tile, symbol(function)) if len(dimensions) > 1 else result
 
 
 def masked_body(scope: Scope, node: Reduce) -> Value:
@@ -257,13 +248,12 @@ class _Deviations(Accumulator):
         if not dimensions:
             return count, total, squares
         counts, totals = count, total
-        if len(dimensions) > 1:
-            counts, totals = (
-                _joined(ops.broadcast_to(each, (count + total).shape), dimensions) for each in (count, total)
-            )
         for dimension in dimensions:  # summed alone, a mask would take the layout of its sum, in every thread
             type = across(self.node, counts + totals, [dimension]).type
             both = ops.call(Type(), "kl.sum_both", counts, totals, dimension)
+            counts, totals = ops.results(both, [("points", type), ("sums", type)])
+        if len(dimensions) > 1:
+            both = ops.call(Type(), "kl.both_at_once", counts, totals, count, total)
             counts, totals = ops.results(both, [("points", type), ("sums", type)])
         own = total if dimensions is self._in_each_step else operator("/", total, ops.maximum(count, 1))
         shift = ops.named("shift", own - operator("/", totals, ops.maximum(counts, 1)))

@@ -26,13 +26,12 @@ def reduce_to_scalar(x: tl.tensor, axis: tl.constexpr, reduce: tl.constexpr) -> 
 
 
 @triton.jit
-def join_axes(x: tl.tensor, outer: tl.constexpr, inner: tl.constexpr) -> tl.tensor:
-    """Moves all of the outer axis into the inner one, unless an axis between them has several elements."""
-    JOINED: tl.constexpr = (1, x.shape[outer] * x.shape[inner])
-    if inner == outer + 1 or (inner == outer + 2 and x.shape[outer + 1] == 1):
-        return x.reshape(x.shape[:outer] + x.shape[outer + 1 : inner] + JOINED + x.shape[inner + 1 :])
+def at_once(result: tl.tensor, x: tl.tensor, reduce: tl.constexpr) -> tl.tensor:
+    """A reduction of x over several axes. If it leaves one element, it takes one round of shuffles and not one each."""
+    if result.numel == 1:
+        return tl.broadcast_to(reduce(x, None), result.shape)
     else:
-        return x
+        return result
 
 
 @triton.jit
@@ -46,6 +45,17 @@ def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor,
     a, b = tl.broadcast(a, b)
     a, b = tl.reduce((a, b), axis, _add_both, keep_dims=True)
     return a, b
+
+
+@triton.jit
+def both_at_once(sum_a: tl.tensor, sum_b: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """As `at_once` is, for two sums."""
+    if sum_a.numel == 1:
+        a, b = tl.broadcast(a, b)
+        a, b = tl.reduce((tl.ravel(a), tl.ravel(b)), 0, _add_both)
+        return tl.broadcast_to(a, sum_a.shape), tl.broadcast_to(b, sum_b.shape)
+    else:
+        return sum_a, sum_b
 
 
 @triton.jit
