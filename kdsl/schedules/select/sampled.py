@@ -148,8 +148,8 @@ def _narrowed(steps: Steps, candidates: Candidates, listed: _List, pivots: _Pivo
 
 def _search(steps: Steps, node: Nth, window: _Window, listed: _List) -> Load:
     at = steps.index("candidate", aligned_length(listed.length))  # so that loads are of whole vectors
-    weight = listed.weights(at) if listed.weights else None
-    in_window = Nth("nth", (at,), at < listed.length, listed.keys(at), weight, listed.rank)
+    weights = listed.weights(at) if listed.weights else None
+    in_window = Nth("nth", (at,), at < listed.length, listed.keys(at), weights, listed.rank)
 
     found = steps.table("selected", window.low.tensor.element, window.rows)()
     cycles = listed.likely * (2 if listed.weights or node.types != INT else 1) * fitted.select_search_key
