@@ -30,7 +30,7 @@ _RACES: dict[str, dict[str, str]] = {
     "selection": {"FlashInfer": "flashinfer-python"},
     "defaults": {},
     "decoder": {},
-    "recurrences": {"flash-linear-attention": "fla-core"},
+    "recurrences": {"flash-linear-attention": "fla-core", "FlashInfer": "flashinfer-python"},
     "whole_models": {"vLLM": "vllm"},
     "training": {"Liger-Kernel": "liger-kernel"},
 }

@@ -37,6 +37,20 @@ def _in_loop(body):
             yield line
 
 
+def unset_operands(lines):
+    """Dots whose left operand has a register that no line above them writes."""
+    named, unset = set(), []
+    for line in lines:
+        if dot := re.search(r"GMMA\S* R\d+, R(\d+),", line):
+            unset += [line] * any(int(dot[1]) + offset not in named for offset in range(4))
+        wide = re.search(r"(?:64x(\d+)x\S*|(LDSM|\.128)\S*|(\.64|\.WIDE|CS2R)\S*) R(\d+)", line)
+        if wide:
+            named.update(range(int(wide[4]), int(wide[4]) + (int(wide[1]) // 2 if wide[1] else 4 if wide[2] else 2)))
+        if write := re.match(r"(?:@\S+\s+)?(?!ST)\S+ (?:P\w, )?R(\d+)", line):
+            named.add(int(write[1]))
+    return unset
+
+
 def stray_descriptors(lines):
     """Dots that take a factor's layout, the upper half of its descriptor, from something other than constants."""
     unknowns = {number: {("unset", number)} for number in range(64)}  # that each uniform register is made from

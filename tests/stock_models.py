@@ -507,6 +507,12 @@ def cumsum(x):
 
 
 @model
+def varlen_cumsum(x, cu, first=None):
+    y, last = _recur(cu, first, x.shape[1:], x, lambda s, t: (s + x[t].float(),) * 2)
+    return {"y": y, "last": last}
+
+
+@model
 def selective_scan(x, dt, log_rate, k, q, cu, skip=None, gate=None, first=None):
     def step(s, t):
         delta = F.softplus(dt[t].float())[:, None]

@@ -31,13 +31,13 @@ def checkers(launch: Launch) -> Value:
     return count("checkers", checker_count(launch)) if launch.checks else ZERO
 
 
-def add_checkers(scope: Scope, wgmma: Formula | None = None) -> Value:
+def add_checkers(scope: Scope, wgmma: Formula | None = None, layout: Value | None = None) -> Value:
     """Returns this program's number among the others. `wgmma` says when the launch may use that instruction."""
     if scope.launch.checks:
         checker = ops.named("checker", ops.program_id(INT))
         with scope.builder.only_if(checker < checkers(scope.launch), "The first programs only check subscripts."):
             scope.wait_for_previous_launch()
-            _check_tile(scope, checker, None if wgmma is None else constant("TRAPS", wgmma), None)
+            _check_tile(scope, checker, None if wgmma is None else constant("TRAPS", wgmma), layout)
             scope.builder.add(Return())
     return ops.program_id(INT) - checkers(scope.launch)
 

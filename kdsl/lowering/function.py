@@ -16,6 +16,7 @@ from kdsl.lowering.gemm.portable import lower_gemm, lower_split_k_merge
 from kdsl.lowering.nest import lower_nest
 from kdsl.lowering.scan.chunks import lower_chunk_redo, lower_chunked, lower_preparation
 from kdsl.lowering.scan.hopper import lower_hopper_chunks
+from kdsl.lowering.scan.hopper_loop import lower_hopper_loop
 from kdsl.lowering.scan.loop import lower_loop, lower_stepwise
 from kdsl.lowering.scan.rows import lower_row_redo, lower_row_sums
 from kdsl.lowering.scan.scan import lower_scan
@@ -28,6 +29,7 @@ from kdsl.schedules.scan.bodies import (
     Chunked,
     ChunkRedo,
     HopperChunks,
+    HopperLoop,
     Loop,
     Preparation,
     RowRedo,
@@ -50,6 +52,7 @@ _LOWERINGS: dict[type, tuple[Rule, Callable[[Scope, Any], None]]] = {
     HopperBackward: (lower_bounds, lower_hopper_backward),
     RedoStream: (lower_bounds, lower_redo),
     Loop: (lower_value, lower_loop),
+    HopperLoop: (lower_value, lower_hopper_loop),
     Stepwise: (lower_value, lower_stepwise),
     Scan: (lower_value, lower_scan),
     Chunked: (lower_value, lower_chunked),
@@ -72,7 +75,7 @@ _PURPOSES = {
 def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Function:
     rule, build = _LOWERINGS[type(launch.body)]
     build(scope := Scope(plan, launch, rule), launch.body)
-    is_gluon = isinstance(launch.body, HopperGemm | GluonStream | HopperChunks)
+    is_gluon = isinstance(launch.body, HopperGemm | GluonStream | HopperChunks | HopperLoop)
     is_gluon |= isinstance(launch.body, Preparation | RowSums) and launch.body.fetched is not None
     minor = scope.variables.specialisation.minor_tensors
     plain = (stride for each in minor for stride in tensor_parameters(each)[1:-1])

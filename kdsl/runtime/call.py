@@ -1,13 +1,12 @@
 """A call that is ready to launch. What is left for each time is to allocate, and to pass addresses."""
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kdsl.runtime import overlap
+from kdsl.runtime import overlap, scratch
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.description import Signature
 from kdsl.runtime.internals import gpu
@@ -17,7 +16,6 @@ from kdsl.runtime.launches import Program, Step
 from kdsl.runtime.layout import Layout
 
 _INTEGER_LIMITS = {"i32": 2**31, "i64": 2**63}
-_SCRATCH_ALIGNMENT = 512  # bytes, as PyTorch's allocator gives
 
 # All of a call that follows from its sizes: its allocations, the scratch within another's, its scalars' defaults, the
 # pairs of tensors that must be apart, and each launch's programs with the arguments that never change. They are plain
@@ -137,8 +135,9 @@ def geometry_of(name: str, signature: Signature, binding: Binding, program: Prog
     present = {at: each.name for at, each in enumerate(program.tensors) if each.name in program.layouts}
     supplied = {at: program.layouts[own] for at, own in present.items() if own in binding.supplied}
     fresh = {at: program.layouts[own] for at, own in present.items() if at not in supplied}
-    scratch = [at for at in fresh if program.tensors[at].role == "scratch" and present[at] not in program.cleared]
-    parts = _share_one_allocation(fresh, scratch) if binding.device.type == "cuda" and len(scratch) > 1 else ()
+    uncleared = (at for at in fresh if program.tensors[at].role == "scratch" and present[at] not in program.cleared)
+    slots = {present[at]: at for at in uncleared}
+    parts = _share_one_allocation(fresh, slots, program) if binding.device.type == "cuda" and len(slots) > 1 else ()
     written = _written(signature, binding)
     for at in written:
         if overlap.overlaps_itself(supplied[at]):
@@ -150,13 +149,16 @@ def geometry_of(name: str, signature: Signature, binding: Binding, program: Prog
     return allocations, parts, binding.defaults, _pairs_to_keep_apart(written, supplied), tuple(grids)
 
 
-def _share_one_allocation(fresh: dict[int, Layout], scratch: list[int]) -> tuple[tuple[int, int, int], ...]:
+def _share_one_allocation(
+    fresh: dict[int, Layout], slots: dict[str, int], program: Program
+) -> tuple[tuple[int, int, int], ...]:
     """Since each costs the host time. It takes the first one's place, and the others get offsets from it."""
-    layouts = [fresh.pop(at) for at in scratch]
-    sizes = (-(-each.span * each.dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for each in layouts)
-    *offsets, total = itertools.accumulate(sizes)
-    fresh[scratch[0]] = Layout(torch.uint8, (total,), (1,))
-    return tuple((at, scratch[0], offset) for at, offset in zip(scratch[1:], offsets, strict=True))
+    offsets, total = scratch.placed(program, slots)
+    first, *others = offsets
+    for name in others:
+        del fresh[slots[name]]
+    fresh[slots[first]] = Layout(torch.uint8, (total,), (1,))
+    return tuple((slots[name], slots[first], offsets[name]) for name in others)
 
 
 def _written(signature: Signature, binding: Binding) -> list[int]:

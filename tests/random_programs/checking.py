@@ -26,7 +26,7 @@ from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import describe_failure
-from tests.assembly import assembly, early_writes, stray_descriptors
+from tests.assembly import assembly, early_writes, stray_descriptors, unset_operands
 from tests.ir.functions import verifying
 from tests.random_programs import configurations
 from tests.random_programs.crossing import crossings
@@ -103,6 +103,7 @@ def _trial(program, kernel, built, described, device, outcome):
 def _misassembly(lines):
     faults = [f"a running dot's registers are overwritten by {each}" for each in early_writes(lines)]
     faults += [f"a descriptor is made from other values in {each}" for each in stray_descriptors(lines)]
+    faults += [f"an operand's register is never set for {each}" for each in unset_operands(lines)]
     return next(iter(faults), None)
 
 

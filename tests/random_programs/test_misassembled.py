@@ -79,3 +79,12 @@ def test_only_descriptors_are_added_by_halves():
 def test_one_layout_or_a_later_assembler_needs_no_second_compile(version, second):
     ptx = PTX.format(version=version, first=WIDE_ROWS, second=second)
     assert assembler.with_narrow_descriptor_sums(ptx) == ptx
+
+
+def test_a_constant_that_two_dots_read_is_hidden_ahead_of_their_fence():
+    dot = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r1,%r2,%r3,%r4}, {%r6,%r5,%r7,%r8}, %rd3, 0, 1, 1, 1;\n"
+    once = f"wgmma.fence.sync.aligned;\nmov.b32 %r5, 1006648320;\nmov.b32 %r1, 0;\n{dot}"
+    assert assembler.with_opaque_constants(once) == once
+    first, rest = assembler.with_opaque_constants(once + dot).split("wgmma.fence.sync.aligned;")
+    assert "xor.b32 %r5, zero, 1006648320;" in first
+    assert rest == f"\n\nmov.b32 %r1, 0;\n{dot}{dot}"

@@ -1,11 +1,15 @@
-"""Keeps a Hopper dot's descriptors from a fault in ptxas 12.8, the assembler of Triton 3.6 and 3.7.
+"""Keeps a Hopper dot from two faults by which ptxas makes it read a register that was never set.
 
 A descriptor is an address in shared memory plus a 64-bit constant, whose upper half gives the layout. Where factors
-of two layouts take turns at one address, ptxas may add the second constant to a register that it never set.
+of two layouts take turns at one address, ptxas 12.8 (Triton 3.6 and 3.7) may add the second constant to junk.
+
+A left operand's register may hold a constant, as some of a triangle of ones do. Where two dots read it, ptxas 12.8 to
+13.0 may set it only for the second.
 """
 
 import hashlib
 import re
+from collections import Counter
 from typing import Any
 
 from triton.runtime.cache import get_cache_manager
@@ -13,12 +17,15 @@ from triton.runtime.cache import get_cache_manager
 _LAST_FAULTY_PTX = (8, 7)  # Triton writes the version that its assembler takes
 _WIDE_SUM = re.compile(r"add\.s64\s+(?P<sum>%rd\d+), (?P<base>%rd\d+), (?P<constant>-?\d{11,});")
 _DOT = re.compile(r"wgmma\.mma_async.*")
+_LEFT_OPERAND = re.compile(r"wgmma\.mma_async\S* \{.*?\}, \{(.*?)\}")
+_CONSTANT = re.compile(r"mov\.b32\s+(?P<register>%r\d+), (?P<value>-?\d\w*);")
+_OPAQUE = r"{ .reg .b32 zero; mov.u32 zero, %ctaid.z; xor.b32 \g<register>, zero, \g<value>; } "
 
 
 def safer_ptx_file(compiled: Any) -> str | None:
     """What to assemble in place of the kernel's own PTX, if that is at risk. Its path is the same in every process."""
     ptx = compiled.asm.get("ptx", "")
-    if (safer := with_narrow_descriptor_sums(ptx)) == ptx:
+    if (safer := with_opaque_constants(with_narrow_descriptor_sums(ptx))) == ptx:
         return None
     cache, name = get_cache_manager(hashlib.sha256(safer.encode()).hexdigest()), "safer.ptx"
     return str(cache.get_file(name) or cache.put(safer, name))
@@ -34,6 +41,16 @@ def with_narrow_descriptor_sums(ptx: str) -> str:
     if len(layouts) < 2:
         return ptx
     return _WIDE_SUM.sub(lambda each: _by_halves(each) if each["sum"] in descriptors else each[0], ptx)
+
+
+def with_opaque_constants(ptx: str) -> str:
+    """Each takes in the grid's third coordinate, which is 0. After a dot's fence, that would serialise the dots."""
+    uses = Counter(register for each in _LEFT_OPERAND.findall(ptx) for register in each.split(","))
+    for constant in (each for each in _CONSTANT.finditer(ptx) if uses[each["register"]] > 1):
+        before, _, after = ptx.partition(constant[0])
+        at = fence if (fence := before.rfind("wgmma.fence")) > before.rfind("wgmma.commit_group") else len(before)
+        ptx = before[:at] + constant.expand(_OPAQUE) + before[at:] + after
+    return ptx
 
 
 def _by_halves(wide: re.Match[str]) -> str:
