@@ -71,10 +71,10 @@ def fetched_by(
 
 
 def loads_knob(launch: Launch, fetched: Fetched) -> tuple[KnobRange, Formula]:
-    """With its condition. Checkpoints need the range of bf16."""
+    """With its condition. Checkpoints, and what decays have scaled, need the range of bf16."""
     matrix, views = fetched.matrix, {**fetched.values, **fetched.keys}
     features = (matrix.rows, *[matrix.columns] * bool(fetched.checkpoints))
-    types = ("bf16",) if fetched.checkpoints else ("bf16", "f16")
+    types = ("bf16",) if fetched.checkpoints or matrix.has_row_decays else ("bf16", "f16")
     can = build.all_of(
         (
             equal(gpu.capability, 90),

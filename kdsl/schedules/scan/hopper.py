@@ -21,6 +21,7 @@ from kdsl.transforms.scratch import layout
 _MOST_VECTORS = 1024  # floats, which TMA moves as four rows
 _SPARE_BYTES = 2048  # for barriers and reductions
 _STAGES = (1, 2, 3, 4)
+_ROWS_FOR_A_WARP, _BYTES_FOR_A_WARP = 8, 12288  # of a block with a decay for each row, and of the blocks in flight
 
 
 def hopper_variant(staged: Variant, rewriter: Rewriter) -> Variant | None:
@@ -93,15 +94,17 @@ def _preparations(launch: Launch, rewriter: Rewriter) -> tuple[tuple[Launch, ...
     body = launch.body
     assert isinstance(body, Preparation)
     matrix = body.chunked.matrix
-    if matrix.has_row_decays:  # in Gluon, some runs on Triton 3.6 got wrong factors, for a cause that is not known
-        return (launch,), (), TRUE
-    block, nodes = launch.tiles[matrix.rows], (*matrix.vectors, *matrix.scalars, matrix.log_decay)
-    room = gpu.shared_bytes // 2  # for two programs on an SM
+    if matrix.has_row_decays:
+        block, room = _ROWS_FOR_A_WARP * config.warps, _BYTES_FOR_A_WARP * config.warps
+    else:
+        block, room = launch.tiles[matrix.rows], gpu.shared_bytes // 2  # for two programs on an SM
+    nodes = *matrix.vectors, *matrix.scalars, matrix.log_decay
     fetched = replace(fetching.fetched_by(launch, matrix, nodes, block, room, rewriter.prover), values={})
     own = replace(body, block=block, fetched=fetched)
     by_tma = estimates.with_preparation_estimate(replace(launch, warps=config.warps, body=own), own)
     loads, are_legal = fetching.loads_knob(launch, fetched)
-    return fetching.either_way(launch, by_tma), (KnobRange(config.warps, (4, 8), Const(4)), loads), are_legal
+    warps = KnobRange(config.warps, (4, 8), Const(8 if matrix.has_row_decays and len(matrix.pairs) > 2 else 4))
+    return fetching.either_way(launch, by_tma), (warps, loads), are_legal
 
 
 def _factor_view(place: Load, are_vectors: bool) -> View:
