@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.ir import ops
-from kdsl.ir.values import F32, I32, ZERO, Type, Value
+from kdsl.ir.values import F32, I32, ZERO, Type, Value, lift
 from kdsl.lowering import memory, tiles
 from kdsl.lowering.casts import widened
 from kdsl.lowering.parameters import INT, constant, element_type, presence
@@ -21,7 +21,7 @@ from kdsl.semantics.expr import Expr, Index, Load, loads_in
 def lower_hopper_loop(outer: Scope, body: HopperLoop) -> None:
     sweep, scope, builder = body.sweep, GluonScope(outer), outer.builder
     warps, dimensions = constant("WARPS", scope.launch.warps), scope.launch.tiling.dimensions
-    args = *_shape(scope, body), dimensions[body.held], constant("LANES", body.sharers), warps
+    args = *_shape(scope, body), lift(dimensions[body.held]), constant("LANES", body.sharers), warps
     scope.layout = builder.let("LAYOUT", ops.constexpr("hopper.state_layout", *args))
     points = ops.constexpr("hopper.points_layout", warps)
     program.begin(scope, sweep, lambda tail: program.zero_rows(tail, sweep), check_layout=points)

@@ -1,5 +1,6 @@
 """What every sweep's program does: finds its place, keeps its states in tiles, and reads them."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,7 @@ from kdsl.lowering.values import lower_value
 from kdsl.schedules.plan import BoundsCheck
 from kdsl.schedules.scan.sweep import Carried, Sweep, is_permutation, moved_subscripts, outer_read
 from kdsl.semantics import build, expr
-from kdsl.semantics.expr import Expr, Index, Load, Reduce, Tensor
+from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, Tensor
 from kdsl.semantics.formula import config, gpu, where
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.rewriter import Equations
@@ -27,13 +28,19 @@ States = dict[Tensor, Variable]
 Bounds = tuple[Value, Value]
 
 
-def begin(scope: Scope, sweep: Sweep, zero_tail: Callable[[Scope], None] | None, dot_rows: Index | None = None) -> None:
+def begin(
+    scope: Scope,
+    sweep: Sweep,
+    zero_tail: Callable[[Scope], None] | None,
+    dot_rows: Index | None = None,
+    check_layout: Value | None = None,
+) -> None:
     """Binds the grid and the held indices. The programs of one more segment only zero the rows past the last.
 
-    The tile of `dot_rows` is as tall as the left operands of the launch's dots, if it has any.
+    The tile of `dot_rows` is as tall as the left operands of the launch's dots, if it has any. Gluon needs the layout.
     """
     scope.rule = lambda inner, node: _lower(sweep, inner, node)
-    bind_grid(scope, add_checkers(scope, dot_rows and ON_HOPPER & (scope.launch.tiles[dot_rows] >= 64)))
+    bind_grid(scope, add_checkers(scope, dot_rows and ON_HOPPER & (scope.launch.tiles[dot_rows] >= 64), check_layout))
     bind_held(scope)
     scope.wait_for_previous_launch()
     if zero_tail is not None and sweep.tailed and (segments := sweep.segments) is not None:
@@ -182,7 +189,7 @@ def _own_read(step: Equation, lag: int, is_stepping: bool) -> Carried:
 def _lower(sweep: Sweep, scope: Scope, node: Expr) -> Value:
     """A read of other elements than the state's own is a transpose or a gather of its tile."""
     if not isinstance(node, Carried):
-        return lower_value(scope, node)
+        return lower_value(scope, _in_base_2(node, sweep.time))
     step = sweep.step_of(node)
     tile = scope.values[_own_read(step, node.lag, sweep.time in scope.masks)]
     moved = moved_subscripts(step.subscripts, node)
@@ -190,6 +197,15 @@ def _lower(sweep: Sweep, scope: Scope, node: Expr) -> Value:
         return _transposed(scope, tile, {own: at for own, at in moved.items() if isinstance(at, Index)}, node)
     ((own, at),) = moved.items()
     return _gathered(scope, tile, own, node, at)
+
+
+def _in_base_2(node: Expr, time: Index) -> Expr:
+    """A decay `exp(step * rate)` takes two instructions and not five, with the change of base in the rate."""
+    if isinstance(node, Op) and node.op == "exp" and isinstance(power := node.args[0], Op) and power.op == "*":
+        rate, step = sorted(power.args, key=lambda each: time in each.axes)
+        if time in step.axes - rate.axes and rate.types == expr.F32:
+            return Op("exp2", (Op("*", (step, rate * expr.Const(math.log2(math.e)))),))
+    return node
 
 
 def _transposed(scope: Scope, tile: Value, moved: dict[Index, Index], read: Load) -> Value:

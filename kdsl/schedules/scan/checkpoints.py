@@ -1,7 +1,7 @@
 """A state that a sweep in the other direction reads, as a gradient does, is kept only at the start of each chunk.
 
 That sweep runs each chunk again from its checkpoint, into scratch that every chunk of the sequence reuses. Chunks are
-about the root of the length, so both buffers are.
+about the root of the length, so both buffers are, but those of a narrow state are short.
 """
 
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import layout
 
 _BITS = (2, 3, 4, 5, 6)  # of a chunk's length
+_SHORT_BITS = 4  # whose states leave room in shared memory for several programs
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,12 @@ def checkpoints_of(recurrence: Recurrence, rewriter: Rewriter) -> Checkpoints:
     else:
         steps = points_in(time, prover)
     bits: Expr = Const(_BITS[0])
+    # A chunk as long as a state is narrow already makes the checkpoints about as small as an input.
+    widths = [points_in(each, prover) for each in recurrence.states[0].indices if each is not time][-2:]
     for each in _BITS[1:]:
-        bits = build.select(build.apply(">>", steps, 2 * each - 1) >= sequences, Const(each), bits)
+        are_wide = [width >= 2**each for width in widths if each > _SHORT_BITS]
+        is_long = build.apply(">>", steps, 2 * each - 1) >= sequences
+        bits = build.select(build.all_of((is_long, *are_wide)), Const(each), bits)
     if offsets is not None and batch is not None:
         first = build.op(">>", offsets, bits) + batch
     number = time - time.lo if recurrence.direction > 0 else time.hi - 1 - time

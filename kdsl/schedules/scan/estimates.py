@@ -4,23 +4,25 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from kdsl.cost.instructions import instructions
+from kdsl.cost.instructions import instructions, instructions_over
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.nest.extents import longest_to_typical
 from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.scan import geometry
-from kdsl.schedules.scan.bodies import Chunked, HopperChunks, Preparation, RowSums, Scan
+from kdsl.schedules.scan.bodies import Chunked, HopperChunks, HopperLoop, Preparation, RowSums, Scan
 from kdsl.schedules.scan.matrix import Matrix
 from kdsl.schedules.scan.sweep import Carried, Sweep
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Load, Op, Reduce, reducers_in, walk
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Load, Op, Operand, Reduce, reducers_in, walk
 from kdsl.semantics.formula import Formula, cdiv, config, gpu, maximum, minimum, type_bytes, where
 from kdsl.semantics.kernel import expressions_of
 
 # In cycles.
 _MEMORY_LATENCY, _REDUCTION_LATENCY, _SCAN_LATENCY, _DOT_LATENCY = 600, 80, 200, 150
+_SHUFFLE_LATENCY = 10  # with other steps' shuffles in flight
 _SECTOR_BYTES = 32
+_RESERVED_BYTES = 1024  # of shared memory, for each program
 _MOST_PROGRAMS, _SCHEDULERS = 32, 4  # of an SM
 _BASE_REGISTERS, _MOST_REGISTERS = 32, 255  # of a thread
 _F32_PASSES = 6  # three products of tf32, each at half the rate
@@ -52,6 +54,29 @@ def with_loop_estimate(launch: Launch, sweep: Sweep) -> Launch:
     live = 3 * geometry.elements_in(launch.tiling, launch.tiles)
     each = _Iteration(geometry.step_count(sweep), _work(launch, sweep), latency, live)
     return _estimated(launch, sweep, each.fitted_as("loop" if sweep.replay is None else "replay"))
+
+
+def with_hopper_loop_estimate(launch: Launch, body: HopperLoop) -> Launch:
+    """A step's vectors cost each thread a read of shared memory, and each of its sums some shuffles."""
+    sweep, threads, steps = body.sweep, launch.warps * gpu.warp_size, launch.tiles[body.sweep.time]
+    width, depth = launch.tiles[body.across], launch.tiles[body.held]
+    vectors = [each for own in body.vectors.values() for each in own]
+    tiles = {index: tile for index, tile in launch.tiles.items() if index is not sweep.time}
+    ahead = build.total(tiles[index] * instructions_over({sweep.time}, *own) for index, own in body.vectors.items())
+    lines = maximum(width * body.sharers, threads)
+    reads = build.total(
+        len(own) * (lines if index is body.across else threads * cdiv(depth, 4 * body.sharers))
+        for index, own in body.vectors.items()
+    )
+    shuffles = build.apply("log2", body.sharers) * len(_reducers(sweep, vectors))
+    work = _work(replace(launch, tiles=tiles), sweep, vectors) + ahead + reads + 2 * shuffles * lines
+    ops = (each for each in _each_step(sweep, vectors) if isinstance(each, Op) and body.held in each.axes)
+    work -= width * depth * sum(instructions(each) - 1 for each in ops if each.op == "exp")  # on a unit of their own
+    latency = (_MEMORY_LATENCY + _REDUCTION_LATENCY) / steps + _SHUFFLE_LATENCY * shuffles
+    each = _Iteration(geometry.step_count(sweep), work, latency, 1.5 * width * depth * len(sweep.steps))
+    moved = _moved(launch, sweep, (each for each in geometry.accesses_of(sweep) if each not in sweep.recalled))
+    most = gpu.shared_bytes // (body.shared_bytes(launch.tiles) + _RESERVED_BYTES)
+    return _estimated(launch, sweep, each.fitted_as("hopper_loop"), moved, minimum(most, _MOST_PROGRAMS))
 
 
 def with_stepwise_estimate(launch: Launch, sweep: Sweep, tile: int) -> Launch:
@@ -174,18 +199,19 @@ def _moved_with_factors(launch: Launch, body: Chunked, is_preparing: bool) -> li
     return [*_moved(launch, sweep, accesses), _Bytes(scratch, scratch * sharers)]
 
 
-def _each_step(sweep: Sweep) -> list[Expr]:
-    return [each for each in walk(*expressions_of((*sweep.steps, *sweep.during))) if sweep.time in each.reach]
+def _each_step(sweep: Sweep, given: Iterable[Expr]) -> list[Expr]:
+    nodes = walk(*expressions_of(sweep.each_step), skipping=given)
+    return [each for each in nodes if sweep.time in each.reach]
 
 
-def _reducers(sweep: Sweep) -> list[Reduce]:
-    return [each for each in _each_step(sweep) if isinstance(each, Reduce)]
+def _reducers(sweep: Sweep, given: Iterable[Expr] = ()) -> list[Reduce]:
+    return [each for each in _each_step(sweep, given) if isinstance(each, Reduce)]
 
 
-def _work(launch: Launch, sweep: Sweep) -> Formula:
+def _work(launch: Launch, sweep: Sweep, given: Iterable[Expr] = ()) -> Formula:
     """The instructions of one iteration. Even a scalar takes one in every thread."""
     counts: dict[Formula, int] = {}
-    for node in _each_step(sweep):
+    for node in _each_step(sweep, given):
         span = node.axes.union(node.indices) if isinstance(node, Reduce) else node.axes
         lanes = build.product(launch.tiles[each] for each in launch.tiles if each in span)
         counts[lanes] = counts.get(lanes, 0) + _instructions(node)
@@ -217,7 +243,7 @@ def _moved(launch: Launch, sweep: Sweep, accesses: Iterable[Load]) -> list[_Byte
 
 
 def _estimated(
-    launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Bytes] | None = None, most: int = _MOST_PROGRAMS
+    launch: Launch, sweep: Sweep, each: _Iteration, moved: list[_Bytes] | None = None, most: Operand = _MOST_PROGRAMS
 ) -> Launch:
     moved = _moved(launch, sweep, geometry.accesses_of(sweep)) if moved is None else moved
     threads, programs = launch.warps * gpu.warp_size, build.product(map(launch.tile_count, launch.fusion.grid))

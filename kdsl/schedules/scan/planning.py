@@ -14,6 +14,7 @@ from kdsl.schedules.plans.chain import after, free_numbers, numbered
 from kdsl.schedules.plans.variants import when_linear
 from kdsl.schedules.scan import geometry
 from kdsl.schedules.scan.chunks import chunked_variants
+from kdsl.schedules.scan.hopper_loop import hopper_loop_variant
 from kdsl.schedules.scan.linear import NotLinear, combines_of
 from kdsl.schedules.scan.matrix import matrix_along, matrix_of
 from kdsl.schedules.scan.matrix_cuts import stored_type
@@ -152,8 +153,14 @@ def _with_sums(equations: Equations, rewriter: Rewriter) -> Equations:
 
 def _sweep_variants(sweep: Sweep, rewriter: Rewriter) -> Iterator[Variant]:
     is_held: Formula = FALSE
-    if sweep.replay is not None or sweep.resumes:
-        yield _finished(row_variant(sweep, rewriter) if sweep.resumes else loop_variant(sweep))
+    if sweep.resumes:
+        yield _finished(row_variant(sweep, rewriter))
+        return
+    if sweep.replay is not None:  # a matrix has a plan for the tensor cores
+        is_matrix = matrix_of(replace(sweep.replay.sweep, during=()), rewriter) is not None
+        yield from map(
+            _finished, filter(None, [loop_variant(sweep), None if is_matrix else hopper_loop_variant(sweep)])
+        )
         return
     if sweep.chunking is not None:
         matrix = matrix_along(sweep, sweep.chunking.rows, sweep.chunking.columns, rewriter)
@@ -165,6 +172,7 @@ def _sweep_variants(sweep: Sweep, rewriter: Rewriter) -> Iterator[Variant]:
         elif (combines := combines_of(sweep)) is not None:
             yield _finished(scan_variant(sweep, combines, rewriter))
         yield _finished(loop := loop_variant(sweep))
+        yield from map(_finished, filter(None, [hopper_loop_variant(sweep)]))
         is_held = loop.applies
     if is_held is not TRUE:
         yield _finished(replace(stepwise_variant(sweep, rewriter), preferred=~is_held))
