@@ -1,21 +1,26 @@
-"""The stock recurrences against flash-linear-attention, torch.compile and a copy, with 32 heads of 128."""
+"""The stock recurrences against flash-linear-attention, FlashInfer, torch.compile and a copy."""
 
 import functools
+import gc
 import importlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton.runtime import Autotuner, Heuristics
 
 from benchmarks.contest import OURS, Call, Case, Contest, Inputs, WrongResult, calling, difference
-from benchmarks.kernel_contest import STOCK, KernelContest, caption, package_of, stock_program
+from benchmarks.kernel_contest import STOCK, KernelContest, caption, package_of, resized, stock_program
+from benchmarks.results import fastest_of_families
 from kdsl import kernels, semantics
 
-_FLA, _COMPILE = "flash-linear-attention", "torch.compile"
+_FLA, _FLASHINFER, _COMPILE = "flash-linear-attention", "FlashInfer", "torch.compile"
 _BATCHES = {
     "1 × 8192": [8192],
     "8 × 4096": [4096] * 8,
@@ -31,6 +36,20 @@ _RULES = {
 _TRAINED = "gated_delta_rule", "gated_linear_attention"
 _FROM_PAPERS = Path(__file__).with_suffix(".kspec")
 _CHECKED_STEPS = 200
+_LONGER = 10  # times
+_ERRORS = "Error, ours and theirs"
+
+
+@functools.cache
+def _fla(module: str, name: str) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Its kernels are tuned for each batch. As they come, all get the tiles that suited the first."""
+    function = getattr(importlib.import_module(f"fla.ops.{module}"), name)
+    modules = [each for path, each in sys.modules.items() if path.startswith("fla.")]
+    for kernel in (each for own in modules for each in vars(own).values()):
+        tuner = kernel.fn if isinstance(kernel, Heuristics) else kernel
+        if isinstance(tuner, Autotuner):
+            tuner.keys = list(dict.fromkeys([*tuner.keys, "T", "IS_VARLEN"]))
+    return function  # type: ignore[no-any-return]
 
 
 class Rule(Contest):
@@ -44,7 +63,12 @@ class Rule(Contest):
         inputs |= {"beta": random(shape[:2]).sigmoid().bfloat16()} if "delta" in name else {}
         self._cu = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
         self._upstream = random(shape).bfloat16()
-        super().__init__(device, inputs, {OURS: self._ours, _FLA: self._theirs})
+        contenders = {OURS: self._ours, f"{_FLA}: packed": self._theirs}
+        if len(set(lengths)) == 1:
+            contenders[f"{_FLA}: batched"] = functools.partial(self._theirs, batch=len(lengths))
+        if name == "gated_delta_rule" and not trains:
+            contenders[_FLASHINFER] = self._flashinfer
+        super().__init__(device, inputs, contenders)
         self.copied = sum(each.nbytes for each in (*inputs.values(), v))
 
     def _arguments(self, a: Inputs, cu: Tensor) -> dict[str, Any]:
@@ -63,17 +87,22 @@ class Rule(Contest):
     def _ours(self, a: Inputs) -> Call:
         return self._step(functools.partial(getattr(kernels, self._name), **self._arguments(a, self._cu)), a)
 
-    def _theirs(self, a: Inputs) -> Call:
-        module, name, _ = _RULES[self._name]
-        function = getattr(importlib.import_module(f"fla.ops.{module}"), name)
+    def _theirs(self, a: Inputs, batch: int | None = None) -> Call:
+        function = _fla(*_RULES[self._name][:2])
         own = {**a, "v": (a["v"] * -a["g"][..., None]).bfloat16()} if self._name == "state_space_dual" else a
-        cu = self._cu.long()
+        cu = None if batch else self._cu.long()
 
         def forward(**leaves: Tensor) -> Any:
-            batched = {key: each[None] for key, each in {**own, **leaves}.items()}
+            batched = {key: each.unflatten(0, (batch or 1, -1)) for key, each in {**own, **leaves}.items()}
             return function(**batched, scale=1.0, output_final_state=True, cu_seqlens=cu)
 
         return self._step(forward, a)
+
+    def _flashinfer(self, a: Inputs) -> Call:
+        """It takes the decays themselves, which are worked out ahead."""
+        function = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+        args = a["q"], a["k"], a["v"], a["g"].exp(), a["beta"].float()
+        return functools.partial(function, *args, scale=1.0, cu_seqlens=self._cu.long())
 
     def _step(self, forward: Callable[..., tuple[Tensor, Tensor]], a: Inputs) -> Call:
         def call() -> Any:
@@ -107,22 +136,41 @@ class Rule(Contest):
         self._upstream = upstream * (torch.arange(len(upstream), device=self.device) < steps).view(-1, 1, 1)
         results = {name: [each[:steps, 0].detach() for each in self.run(name)] for name in self.contenders}
         self._upstream, exact = upstream, self._by_a_loop(steps)
-        return {name: difference(own, exact) for name, own in results.items()}
+        return fastest_of_families({name: difference(own, exact) for name, own in results.items()})
 
     def check(self) -> None:
-        if not self._errors[OURS] <= 2 * self._errors.get(_FLA, 0.005):
-            raise WrongResult(f"the errors against an f64 loop are {self._errors}")
+        _require_accuracy(self._errors, self._errors.get(_FLA, 0.005))
 
     def figures(self) -> dict[str, str]:
-        peaks = (self.peak_bytes(contender(self.inputs)) for contender in self.contenders.values())
+        gc.collect()  # what an autotuner has left would come off a peak, if it were freed meanwhile
+        peaks = {name: self.peak_bytes(contender(self.inputs)) / 1e6 for name, contender in self.contenders.items()}
         return {
-            "Error, ours and theirs": ", ".join(f"{each:.2%}" for each in self._errors.values()),
-            "Peak MB, ours and theirs": ", ".join(f"{each / 1e6:.0f}" for each in peaks),
+            _ERRORS: ", ".join(f"{each:.2%}" for each in self._errors.values()),
+            "Peak MB, ours and theirs": ", ".join(f"{each:.0f}" for each in fastest_of_families(peaks).values()),
         }
 
 
-def _cumsum(inputs: Inputs) -> Call:
-    return calling(torch.compile(lambda x: torch.cumsum(x, -1), dynamic=False), "x")(inputs)
+class RunningSum(KernelContest):
+    def __init__(self, kernel: semantics.Kernel, workload: semantics.Case, device: str) -> None:
+        compiled = torch.compile(lambda x: torch.cumsum(x, -1), dynamic=False)
+        super().__init__(kernel, workload, device, {_COMPILE: calling(compiled, "x")})
+
+    @functools.cached_property
+    def _errors(self) -> dict[str, float]:
+        exact = self.inputs["x"].double().cumsum(-1)
+        return {name: float((self.run(name)[0] - exact).norm() / exact.norm()) for name in self.contenders}
+
+    def check(self) -> None:
+        super().check()
+        _require_accuracy(self._errors, self._errors.get(_COMPILE, math.inf))
+
+    def figures(self) -> dict[str, str]:
+        return {_ERRORS: ", ".join(f"{each:.1e}" for each in self._errors.values()), **super().figures()}
+
+
+def _require_accuracy(errors: Mapping[str, float], theirs: float) -> None:
+    if not errors[OURS] <= 2 * theirs:
+        raise WrongResult(f"the errors against f64 are {errors}")
 
 
 def cases() -> Iterator[Case]:
@@ -130,17 +178,25 @@ def cases() -> Iterator[Case]:
         group = f"`{name}`, {'forward and backward' if trains else 'forward'}"
         for label, lengths in _BATCHES.items():
             yield Case(f"{group}, {label}", group, (_FLA,), functools.partial(Rule, name, lengths, trains))
-    for label, trains in (("forward", False), ("forward and backward", True)):
-        longer = functools.partial(Rule, "gated_delta_rule", [81920], trains)
-        yield Case(f"`gated_delta_rule`, {label}, 1 × 81920", "", (_FLA,), longer)
+        (length,) = (_LONGER * each for each in _BATCHES["1 × 8192"])
+        yield Case(f"{group}, 1 × {length}", "", (), functools.partial(_alone, name, [length], trains))
     kernel = stock_program().kernel("cumsum")
     for each in kernel.cases:
-        build = functools.partial(KernelContest, kernel, each, peers={_COMPILE: _cumsum})
-        yield Case(caption(kernel, each), "Running sums", (_COMPILE,), build)
+        yield Case(caption(kernel, each), "Running sums", (_COMPILE,), functools.partial(RunningSum, kernel, each))
+    longer = resized(kernel.cases[0], N=_LONGER * int(kernel.cases[0].values["N"]))
+    yield Case(caption(kernel, longer), "", (), functools.partial(RunningSum, kernel, longer))
+    for kernel in map(stock_program().kernel, ("varlen_cumsum", "selective_scan")):
+        yield Case(caption(kernel, kernel.cases[-1]), "", (), functools.partial(_against_a_copy, kernel, None))
     kernel = stock_program().kernel("gated_delta_rule")
     yield Case("`gated_delta_rule`, a decode step of 64", "", (), functools.partial(_against_a_copy, kernel, None))
     for kernel in semantics.load_files([_FROM_PAPERS]).kernels:
         yield Case(caption(kernel, kernel.cases[-1]), "", (), functools.partial(_against_a_copy, kernel, _FROM_PAPERS))
+
+
+def _alone(name: str, lengths: Sequence[int], trains: bool, device: str) -> Contest:
+    contest = Rule(name, lengths, trains, device)
+    contest.contenders = {OURS: contest.contenders[OURS]}
+    return contest
 
 
 def _against_a_copy(kernel: semantics.Kernel, spec: Path | None, device: str) -> Contest:
