@@ -123,10 +123,10 @@ class Cutter:
     def _hoisted(self, node: Expr) -> Expr | None:
         if not isinstance(node, Reduce) or state_reads(node):
             return None
-        is_start = self._is_large and node.reach == self._indices - {
-            self._recurrence.time
-        }  # its tile would be larger still
-        if (is_start or any(map(is_heavy, reducers_in(node)))) and self._inputs.can_store(node):
+        time = self._recurrence.time
+        is_start = self._is_large and node.reach == self._indices - {time}  # its tile would be larger still
+        is_shared = not self._is_large and time in node.axes and node.reach < self._indices  # each tile would repeat it
+        if (is_start or is_shared or any(map(is_heavy, reducers_in(node)))) and self._inputs.can_store(node):
             return self._inputs.stored(node, self._rewriter.let_name(node) or "input")
         return None
 

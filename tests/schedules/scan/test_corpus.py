@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from kdsl.cli.explain import describe_plan
 from kdsl.package import render_package, write_package
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_files
@@ -56,3 +57,19 @@ def test_every_variant_is_right(built, name, device):
 @pytest.mark.sampled(11)
 def test_every_variant_compiles(built, name):
     assert compile_first_case(built(name), name)
+
+
+def test_the_details_of_chunks_can_be_shown():
+    lines = describe_plan(plan_kernel(PROGRAM.kernel("rwkv6")))
+    assert any("scratch chunk_vectors[" in each and "next_power_of_2" in each for each in lines)
+
+
+def test_a_sum_that_a_step_s_elements_share_runs_ahead_of_their_scan(build, device):
+    built = build("""
+        kernel normalised(x: f32[L, D]) -> (y: f32[L, D]):
+            state s[t, d] = 0.5 * s[t - 1, d] + x[t, d] * rsqrt(sum(d: x[t, d] ** 2) + 1)
+            y[t, d] = s[t, d]
+    """)
+    first = plan_kernel(built.program.kernel("normalised")).variants[0]
+    assert first.name == "scan" and not first.main.fusion.reducers
+    exercise(built, "normalised", device, cases=1)
