@@ -12,7 +12,7 @@ from kdsl.schedules.select.compaction import Candidates, Sieve
 from kdsl.schedules.select.steps import I64, Steps, Table, in_caches
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT, Element
-from kdsl.semantics.expr import F32, INT, ONE, TRUE, ZERO, Bitcast, Cast, Const, Expr, Index, Load, Op, Reduce
+from kdsl.semantics.expr import F32, INT, ONE, TRUE, ZERO, Bitcast, Cast, Const, Expr, Index, Load, Op, Reduce, walk
 from kdsl.semantics.formula import Formula, cdiv, fit, maximum, minimum
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.scratch import aligned_length
@@ -165,8 +165,23 @@ def _search(steps: Steps, node: Nth, window: _Window, listed: _List) -> Load:
     in_row = Nth("nth", (again,), inside, key, node.value and weight, node.rank)
     checked = steps.table("checked", found.tensor.element, window.rows)()
     storing = steps.store(checked, build.select(has_missed, in_row, found), window.rows)
-    steps.merge(storing, step=_WARPS * _STEP_OF_A_WARP, warps=_WARPS, estimate=in_caches((), ZERO, ZERO))
+    cycles = steps.length(node) * 3 * fitted.select_search_key if _is_misleading(node) else ZERO
+    estimate = in_caches(window.rows, cycles, cycles / 2)
+    steps.merge(storing, step=_WARPS * _STEP_OF_A_WARP, warps=_WARPS, estimate=estimate)
     return checked
+
+
+def _is_misleading(node: Nth) -> bool:
+    """Whether a few heavy weights may lie at any keys, as a softmax's do in the order of typical sampling."""
+    key, weight = (set(walk(each)) for each in (node.body, node.value or ONE))
+    value = node.body
+    while isinstance(value, Op) and value.op in ("wide", "order_key", "log", "log2"):
+        value = value.args[0]
+    along = (each for each in weight if node.index in each.reach)
+    is_uneven = any(
+        each in key if isinstance(each, Load) else isinstance(each, Op) and each.op == "exp" for each in along
+    )
+    return is_uneven and value not in weight
 
 
 def _is_central(node: Nth) -> bool:
