@@ -130,7 +130,7 @@ def _variant(variant: Variant) -> Iterator[str]:
         yield f"applies if {text(variant.applies)}"
     yield fixed.get(variant.preferred, f"weighed as a default if {text(variant.preferred)}")
     for each in variant.scratch:
-        yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
+        yield f"scratch {each.tensor.name}[{', '.join(map(text, each.tensor.shape))}]"
     for launch in (*variant.checks, *variant.launches):
         if launch.owner is not None and launch.fusion is launch.owner.launches[0].fusion:
             yield f"earlier stage{'' if launch.when is TRUE else f', if {text(launch.when)}'}: {launch.owner.summary}"
