@@ -38,7 +38,10 @@ def make_inputs(kernel: Kernel, case: Case, device: str | torch.device = "cpu", 
     ranges, risky = _integer_ranges(binding, present, scalars, filled)
     for scalar in scalars:
         if scalar.name not in values:
-            values[scalar.name] = _scalar(scalar, ranges, random.Random(f"{seed} {case.label} {scalar.name}"))
+            drawn = _scalar(scalar, ranges, random.Random(f"{seed} {case.label} {scalar.name}"))
+            # A float that a workload sets is of the right order. A drawn scale could make a softmax pick one key.
+            stated = (each.values[scalar.name] for each in kernel.cases if scalar.name in each.values)
+            values[scalar.name] = next(stated, drawn) if isinstance(drawn, float) and not scalar.optional else drawn
     positive = under_roots_and_logarithms(binding)
     for tensor in present:
         shape = binding.shape(tensor)
