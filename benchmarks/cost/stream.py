@@ -8,6 +8,7 @@ from benchmarks.cost.sweep import Effort
 from kdsl.semantics.kernel import Value
 
 EFFORT = Effort(candidates=8, climbs=1)
+_SHORT_FP8 = ((1, (8, 2), 400, 400, 256), (2, (2, 4), 600, 600, 128), (1, (2, 4), 1000, 1000, 256))
 
 
 def dense(batch: int, heads: tuple[int, int], rows: int, keys: int, size: int, **more: Value) -> Subject:
@@ -51,6 +52,7 @@ def _families() -> Iterator[list[Subject]]:
     yield [latent(*each) for each in ((2, 16, 4096), (32, 16, 2048), (100, 32, 512), (3, 64, 1024), (40, 64, 4096))]
     yield [latent(*each) for each in ((160, 64, 1024), (4, 128, 4096), (32, 128, 2048), (80, 128, 1024))]
     yield [latent(*each) for each in ((1, 64, 512), (2, 128, 1024), (1, 128, 2048), (4, 16, 512), (6, 32, 768))]
+    yield [Subject("fp8_attention", dense(*each).values) for each in _SHORT_FP8]
     yield [paged(b, b, 2 * n, "llama3_8b_fp8") for b, n in (*short, *long)]
     yield [draft("token_log_probs", "drafts/training", N=n, V=65536) for n in (2048, 200, 16)]
     yield [ragged(b, n) for b, n in ((8, 512), (24, 1024), (3, 4096))]

@@ -286,7 +286,8 @@ class _Portable(_Model):
         """mma.sync takes its operands out of shared memory before the next are loaded. wgmma needs a buffer more."""
         ahead = work.steps_ahead(self.stream, config.stages)
         keys, biases = (ahead + where(self.is_wgmma, 1, 0)) * STAGED_BYTES, ahead * self.rows * self.biases.bytes
-        size = self.rows * QUERY_BYTES + self.columns * (keys + biases)
+        kept = self.rows * len(self.stream.kept)  # dropout's mask changes its layout there, a byte for each score
+        size = self.rows * QUERY_BYTES + self.columns * (keys + biases + kept)
         by_shared = (gpu.shared_bytes + _RESERVED_BYTES) // (size + _RESERVED_BYTES)
         warp = gpu.warp_size * minimum(self._registers, self.allowed_registers)
         by_registers = rate.registers // _SCHEDULERS // warp * _SCHEDULERS // config.warps  # each has its own

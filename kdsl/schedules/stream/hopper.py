@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.operands import is_always_given, stored_operand
+from kdsl.cost.model import rate
 from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
@@ -69,7 +70,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     operands = queries, keys, values
     body = HopperStream(stream, score, *operands, by_tma, counter, flags, query_tiles, result_tile, speculates)
     launch = geometry.launch_of(body, tiles, Const(4), minimum(works, gpu.sms))
-    group, distinct_groups = geometry.group_knob(stream, 8)
+    group, distinct_groups = geometry.group_knob(stream, _usual_group(stream))
     loads, loads_are_legal = geometry.loads_knob(by_tma, rows)
     # A static schedule saves clearing a counter, but how evenly it loads the programs changes with every length.
     is_one_wave = works <= 2 * gpu.sms
@@ -111,6 +112,12 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         applies=suits_the_call & geometry.fits_in_a_tile(stream),
         is_portable=False,
     )
+
+
+def _usual_group(stream: Stream) -> Formula:
+    """A short last group has too little work to hide its long tiles. One group serves if L2 holds all the keys."""
+    batch, keys = geometry.batch_count(stream), geometry.element_count(stream) * COLUMNS * KEY_BYTES
+    return where(work.is_uneven(stream) & (batch > 8) & (batch % 8 > 0) & (keys <= rate.l2_bytes), 64, 8)
 
 
 def _memory_terms(body: HopperStream, tiles: geometry.Tiles, types: OperandTypes) -> dict[Term, Formula]:

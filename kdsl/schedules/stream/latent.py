@@ -57,7 +57,9 @@ def latent_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     knobs, sensible = [*_tile_knobs(columns), group, *loads], [distinct_groups]
     knobs.append(KnobRange(config.pingpong, ("on", "off"), Const("on")))
     if isinstance(split, Knob):
-        knobs.append(geometry.split_knob(split, busy, cdiv(COLUMNS, columns), (1, 0, 2, 3, 4)))
+        splits = geometry.split_knob(split, busy, cdiv(COLUMNS, columns), (1, 0, 2, 3, 4))
+        halved = geometry.split_knob(split, 2 * busy, cdiv(COLUMNS, 2 * columns), (1,))  # with half as much to merge
+        knobs.append(replace(splits, alternatives=(*splits.alternatives, halved.default)))
         sensible.append(equal(split, 1) | ((split * busy <= 8 * gpu.sms) & (split * columns <= COLUMNS)))
     terms = {
         **geometry.likely_shape(stream),

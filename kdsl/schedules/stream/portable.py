@@ -163,7 +163,8 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     is_narrow = (work.MOST_SEEN < COLUMNS) | work.is_sparse(stream)
     may_narrow = (rows < 64) | (KEY_BYTES > 512) | (COLUMNS <= 32) | (is_narrow & (usual < COLUMNS))
     may_narrow |= stream.extra_dots > 0
-    may_widen = may_vary & ~((rows >= 64) & _has_odd_rows(stream))
+    # After a prepass a tile may start at any column, so its mask is loaded as one with odd rows is.
+    may_widen = may_vary & ~((rows >= 64) & (_has_odd_rows(stream) | (stream.spans.prepass is not None)))
     widths = where(may_vary & may_narrow, fitting(32), usual), where(may_widen, fitting(128), usual)
 
     two, three = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (2, 3))
@@ -197,7 +198,9 @@ def _row_knob(stream: Stream, rows: Knob) -> KnobRange:
     is_short = (ROWS <= 32) & (geometry.element_count(stream) > gpu.sms)
     # With wgmma, 64 rows reach the full rate, unless wide heads leave room for only one program.
     is_tall = (ROWS >= _MANY_ROWS) & ((WIDTH > 128) | ~equal(gpu.capability, 90))
-    other = where(is_short | (WIDTH > 256), minimum(usual, 32), where(is_tall, fit(128, most), usual))
+    # Wide results make a split's merge dear, so few rows fill the SMs better in short tiles.
+    short = where((WIDTH > 256) & (geometry.element_count(stream) * ROWS <= 2 * gpu.sms), 16, 32)
+    other = where(is_short | (WIDTH > 256), minimum(usual, short), where(is_tall, fit(128, most), usual))
     return KnobRange(rows, geometry.TILES, usual, alternatives=(other,))
 
 
