@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from benchmarks import entries, models
@@ -40,12 +40,16 @@ def _subjects() -> dict[str, Subject]:
 
 
 def search(labels: Collection[str]) -> dict[str, Config]:
+    return winners({label: _subjects()[label] for label in labels}, _EFFORT)
+
+
+def winners(wanted: Mapping[str, Subject], effort: Effort) -> dict[str, Config]:
     """The race that follows times each winner afresh, so the luck that made it win is not counted."""
     with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
         (path := Path(folder, "sweep.jsonl")).touch()
-        sweep([_subjects()[each] for each in labels], path, _SECONDS, _EFFORT, _CORES)
+        sweep(list(wanted.values()), path, _SECONDS, effort, _CORES)
         times = {str(each.subject): each.times for each in subjects.read([path])}
-    found = {label: times.get(str(_subjects()[label])) for label in labels}
+    found = {label: times.get(str(subject)) for label, subject in wanted.items()}
     return {label: min(timed, key=operator.itemgetter(1))[0] for label, timed in found.items() if timed}
 
 

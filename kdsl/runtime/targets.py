@@ -40,6 +40,7 @@ class Target:
             "gpu.warp_size": self.warp_size,
             "gpu.capability": int(self.arch) if self.backend == "cuda" else 0,  # NVIDIA's, such as 90
             "gpu.reuses_registers": False,
+            "gpu.joins_tiles": True,
             "gpu.pdl": self.overlaps,
             "gpu.tma": self.tma,
             "gpu.shared_bytes": self.shared_bytes,

@@ -2,6 +2,7 @@
 
 from kdsl.device.hopper.backward import *  # noqa: F403
 from kdsl.device.hopper.gemm import *  # noqa: F403
+from kdsl.device.hopper.gemm_tiles import *  # noqa: F403
 from kdsl.device.hopper.handoff import *  # noqa: F403
 from kdsl.device.hopper.mma import *  # noqa: F403
 from kdsl.device.hopper.random import *  # noqa: F403

@@ -14,6 +14,8 @@ from typing import Any
 
 from triton.runtime.cache import get_cache_manager
 
+from kdsl.runtime.internals.wide_wgmma import with_wide_wgmmas
+
 _LAST_FAULTY_PTX = (8, 7)  # Triton writes the version that its assembler takes
 _WIDE_SUM = re.compile(r"add\.s64\s+(?P<sum>%rd\d+), (?P<base>%rd\d+), (?P<constant>-?\d{11,});")
 _DOT = re.compile(r"wgmma\.mma_async.*")
@@ -23,9 +25,9 @@ _OPAQUE = r"{ .reg .b32 zero; mov.u32 zero, %ctaid.z; xor.b32 \g<register>, zero
 
 
 def safer_ptx_file(compiled: Any) -> str | None:
-    """What to assemble in place of the kernel's own PTX, if that is at risk. Its path is the same in every process."""
+    """What to assemble in place of PTX that is at risk or has wgmmas to join. Its path is the same in every process."""
     ptx = compiled.asm.get("ptx", "")
-    if (safer := with_opaque_constants(with_narrow_descriptor_sums(ptx))) == ptx:
+    if (safer := with_opaque_constants(with_narrow_descriptor_sums(with_wide_wgmmas(ptx)))) == ptx:
         return None
     cache, name = get_cache_manager(hashlib.sha256(safer.encode()).hexdigest()), "safer.ptx"
     return str(cache.get_file(name) or cache.put(safer, name))

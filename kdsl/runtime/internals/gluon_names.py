@@ -22,3 +22,5 @@ copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 copy_lanes = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+# Whether a view of shared memory may be reinterpreted as a larger one.
+VIEWS_MAY_GROW = gl.constexpr(not hasattr(gl.shared_memory_descriptor, "reinterpret"))

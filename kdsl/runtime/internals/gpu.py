@@ -53,6 +53,8 @@ class Device:
             "gpu.capability": capability,
             # There a loop may overwrite a factor's registers while a dot still reads them (Triton issue 9433).
             "gpu.reuses_registers": capability == 90 and _TRITON < (3, 9),
+            # Triton 3.8 has no view of some rows of a buffer in shared memory whose length is not a power of two.
+            "gpu.joins_tiles": _TRITON != (3, 8),
             "gpu.tile": self.tile,
         }
 
