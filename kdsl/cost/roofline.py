@@ -111,8 +111,9 @@ class _Counter:
 
     def _passes(self, matmul: Reduce) -> float:
         """By its two largest loads along the sum, so that scales do not count. Integers count as bytes."""
-        along = [each.tensor for each in loads_in(*matmul.children) if not each.axes.isdisjoint(matmul.indices)]
-        types = map(self._type, sorted(along, key=self._domains.elements)[-2:])
+        along = [each for each in loads_in(*matmul.children) if not each.axes.isdisjoint(matmul.indices)]
+        matrices = [each for each in along if len(each.axes) > 1] or along
+        types = map(self._type, sorted((each.tensor for each in matrices), key=self._domains.elements)[-2:])
         return _PASSES[max((each.size if each.value_type is ValueType.F32 else 1 for each in types), default=2)]
 
 

@@ -14,7 +14,7 @@ from kdsl.gradients.rewriting import unlike
 from kdsl.gradients.rounding import dot_type, rounded_adjoint
 from kdsl.gradients.rules import FLAT, RULES, picks_first
 from kdsl.gradients.scores import in_two_steps
-from kdsl.gradients.sharing import Picks, by_groups
+from kdsl.gradients.sharing import Picks, by_groups, untransposed
 from kdsl.gradients.storage import Storage
 from kdsl.gradients.terms import Term, added, guarded, has_points, is_safe_anywhere, merged, summed
 from kdsl.schedules.stream.factors import split_value
@@ -110,7 +110,8 @@ class ReversePass:
     def send(self, node: Expr, term: Term) -> None:
         if not self._is_active(node):
             return
-        node, term = in_two_steps(*self._picks.among_all(node, term), self._row_sums, self._forward, self._storage)
+        node, term = untransposed(*self._picks.among_all(node, term), self._forward, self._storage)
+        node, term = in_two_steps(node, term, self._row_sums, self._forward, self._storage)
         if not isinstance(node, Load) and (reduces(node) or self._forward.has_dot(term.value)):
             node, term = by_groups(node, term, self._forward, self._storage)
         if node not in self._terms:
@@ -238,7 +239,9 @@ def _without_tests_of(node: Expr, condition: Expr) -> Expr:
         return condition
     if isinstance(condition, Op) and condition.op in ("and", "or"):
         parts = [_without_tests_of(node, each) for each in condition.args]
-        return build.all_of(parts) if condition.op == "and" else build.any_of(parts)
+        if condition.op == "and":
+            return build.all_of(parts)
+        return TRUE if any(~each in parts for each in parts) else build.any_of(parts)
     return TRUE
 
 

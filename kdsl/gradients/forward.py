@@ -1,6 +1,7 @@
 """A forward kernel in the form that is differentiated, and what the derivation asks about it."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,20 @@ from kdsl.ir.names import numbered
 from kdsl.schedules.nest.taps import slides_a_window
 from kdsl.schedules.scan.readouts import with_state_for_each_reader
 from kdsl.semantics import build, static
-from kdsl.semantics.expr import ZERO, Const, Expr, Load, Reduce, Selection, Size, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import (
+    ZERO,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Selection,
+    Size,
+    Tensor,
+    loads_in,
+    reducers_in,
+    substitute,
+    walk,
+)
 from kdsl.semantics.kernel import Equation, Kernel, expressions_of
 from kdsl.semantics.names import python_name
 from kdsl.semantics.reducers import over, picked_by
@@ -73,6 +87,16 @@ class Forward:
         inside = ((dot, outer) for outer in self.reducers for dot in reducers_in(*outer.children) if is_matmul(dot))
         outputs = [each.destination for each in self.stores]
         return [dot for dot, outer in inside if not dot.axes.isdisjoint(outer.indices) and not fits(dot, outputs)]
+
+    @functools.cached_property
+    def transposes(self) -> dict[Reduce, dict[Expr, Expr]]:
+        """Each score that is an earlier one with two of its indices swapped, and that swap."""
+        found: dict[Reduce, dict[Expr, Expr]] = {}
+        for earlier, score in itertools.combinations(dict.fromkeys(self.scores), 2):
+            for a, b in itertools.combinations(score.axes, 2):
+                if a.children == b.children and substitute(score, {a: b, b: a}) is earlier:
+                    found[score] = {a: b, b: a}
+        return found
 
     @functools.cached_property
     def is_attention(self) -> bool:

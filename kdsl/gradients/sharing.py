@@ -34,6 +34,15 @@ def by_groups(node: Expr, term: Term, forward: Forward, storage: Storage) -> tup
     return node, term
 
 
+def untransposed(node: Expr, term: Term, forward: Forward, storage: Storage) -> tuple[Expr, Term]:
+    """Scores that are also read as `z[j, i]`, as a symmetric contrastive loss has them, with a term for `z[i, j]`."""
+    for score, swap in forward.transposes.items():
+        is_plain = all(index.is_rectangular for index in term.indices) and swap.keys() <= node.axes
+        if is_plain and score in walk(node) and (own := forward.names.substituted(node, swap)) in forward.nodes:
+            return own, replace(storage.recalled(term).substituted(swap, forward.names), indices=term.indices)
+    return node, term
+
+
 class Picks:
     """A score read at one column, as the label's logit is. Its adjoint joins that of all the scores."""
 

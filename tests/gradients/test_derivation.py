@@ -9,9 +9,12 @@ import pytest
 from typer.testing import CliRunner
 
 from kdsl import reference
+from kdsl.analysis.contraction import is_matmul
 from kdsl.cli.app import app
 from kdsl.diagnostics import SpecError
 from kdsl.semantics import load_text
+from kdsl.semantics.expr import reducers_in
+from kdsl.semantics.kernel import expressions_of
 from tests.gradients.chains import derived, disagreement
 from tests.gradients.random_gradients import NO_GRADIENT, fault_of, in_f32
 from tests.random_programs.strategies import SCHEDULES, numbered
@@ -38,6 +41,12 @@ def test_a_relative_bias_over_several_blocks():
     for case in reference.small_cases(kernel, 2):
         case = replace(case, values=case.values | {"B": 2, "H": 1, "I": 70, "J": 131, "D": 3})
         assert disagreement(constructs(), "biases", reference.make_inputs(kernel, case)) is None, case.label
+
+
+def test_scores_that_are_read_both_ways_round_share_their_gemms():
+    steps = map(constructs().kernel, (each.kernel for each in constructs().kernel("contrastive").derived.steps))
+    sums = (each for step in steps for each in reducers_in(*expressions_of(step.equations)))
+    assert sum(map(is_matmul, sums)) == 3
 
 
 def test_only_subscripts_that_may_collide_stay_scatters():
