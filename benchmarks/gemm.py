@@ -1,7 +1,7 @@
 """The stock GEMMs against what a PyTorch user has in their place, and GEMMs that no table covers."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks import models
+from benchmarks import defaults, models
 from benchmarks.contest import OURS, Call, Case, Contender, Inputs, calling
+from benchmarks.cost.subjects import Subject
+from benchmarks.cost.sweep import Effort
 from benchmarks.kernel_contest import KernelContest, caption, package_of, resized, stock_program
 from kdsl import semantics
+from kdsl.runtime.configs import Config
 from kdsl.semantics import Kernel
 from kdsl.tuning.space import Space
 
@@ -28,6 +31,7 @@ _DRAWN = {
     "`expert_linear`": {"expert_linear": 6},
     "fp8 products": {"scaled_linear": 10, "block_scaled_linear": 4},
 }
+_EFFORT = Effort(candidates=8, climbs=1)
 _SCALED_MM = "`_scaled_mm`"
 _FP8_LIMIT = "fp8 limit"  # it does less work, and so gives another result
 
@@ -144,6 +148,25 @@ def _stock_case(kernel: Kernel, workload: semantics.Case, group: str, peers: Pee
     return Case(caption(kernel, workload), group, tuple(peers)[:1], functools.partial(_stock, kernel, workload, peers))
 
 
+def _beside_fastest_peers() -> Iterator[tuple[Case, Subject]]:
+    for name, (peer, contender, counts) in _FASTEST.items():
+        for subject in (Subject(name, {"M": rows}) for rows in counts):
+            case = _stock_case(*subject.load()[:2], f"`{name}` against its fastest peer", {peer: contender})
+            yield replace(case, label=f"{case.label}, beside {peer}"), subject
+
+
+def _drawn(group: str) -> Iterator[tuple[Case, Subject]]:
+    subjects = (models.drawn(name, number) for name, count in _DRAWN[group].items() for number in range(count))
+    for subject in {str(each): each for each in subjects}.values():  # a shape may be drawn twice
+        yield _stock_case(*subject.load()[:2], f"{group}, on shapes drawn from real models"), subject
+
+
+def search(labels: Collection[str]) -> dict[str, Config]:
+    """For the tuned figures of shapes that the stock table lacks."""
+    searched = (*_beside_fastest_peers(), *_drawn("`linear`"))
+    return defaults.winners({case.label: subject for case, subject in searched if case.label in labels}, _EFFORT)
+
+
 def cases() -> Iterator[Case]:
     for kernel in map(stock_program().kernel, PEERS):
         yield from (_stock_case(kernel, each, f"`{kernel.name}`") for each in kernel.cases)
@@ -151,15 +174,8 @@ def cases() -> Iterator[Case]:
     square = next(each for each in linear.cases if each.label.startswith("llama3_8b_out"))
     for rows in _ROWS_BETWEEN:
         yield _stock_case(linear, resized(square, M=rows), "`linear` between its tuned shapes")
-    for name, (peer, contender, counts) in _FASTEST.items():
-        kernel, group = stock_program().kernel(name), f"`{name}` against its fastest peer"
-        for rows in counts:
-            case = _stock_case(kernel, resized(kernel.cases[0], M=rows), group, {peer: contender})
-            yield replace(case, label=f"{case.label}, beside {peer}")
-    for group, kernels in _DRAWN.items():
-        subjects = (models.drawn(name, number) for name, count in kernels.items() for number in range(count))
-        for subject in {str(each): each for each in subjects}.values():  # a shape may be drawn twice
-            yield _stock_case(*subject.load()[:2], f"{group}, on shapes drawn from real models")
+    yield from (case for case, _ in _beside_fastest_peers())
+    yield from (case for group in _DRAWN for case, _ in _drawn(group))
     for kernel in semantics.load_files([_FORMS]).kernels:
         yield from (
             Case(caption(kernel, each), "", (), functools.partial(_form, kernel, each)) for each in kernel.cases
