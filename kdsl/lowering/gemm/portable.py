@@ -54,7 +54,7 @@ def lower_gemm(scope: Scope, body: Contraction) -> None:
         totals = Mainloop(body, tile).run(scope.inner())
         builder.when(
             is_split(body),
-            lambda: store_partials(scope.inner(), body, tile, totals),
+            lambda: store_partials(scope.inner(), body, tile, totals, axes.is_even(body.columns, settings.columns)),
             lambda: _epilogue(scope.inner(), body, tile, totals),
         )
 
@@ -77,9 +77,11 @@ def lower_split_k_merge(scope: Scope, merge: SplitKMerge) -> None:
         _store_results(scope, body, tile, [None] * len(body.equations))
 
 
-def store_partials(scope: Scope, body: Contraction, tile: Tile, totals: Totals, layout: Value | None = None) -> None:
+def store_partials(
+    scope: Scope, body: Contraction, tile: Tile, totals: Totals, even: Value, layout: Value | None = None
+) -> None:
     """The partials of an integer sum are kept as their bits."""
-    tile.bind(scope, body, axes.is_even(body.columns, body.settings.columns), "_out", layout)
+    tile.bind(scope, body, even, "_out", layout)
     for value, place in zip(totals.values(), body.partials, strict=True):
         pointers, mask = access(scope, place, exists=True)
         scope.builder.add(Store(pointers, value if value.type.dtype is F32 else value.to(F32, BITCAST), mask))

@@ -16,6 +16,7 @@ TILES = (16, 32, 64, 128, 256)
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 GROUP = KnobRange(config.group, (1, 4, 8, 16), Const(8))  # tiles of rows that run side by side, to share L2
 _IS_ROOMY = gpu.shared_bytes > 160000
+_STREAMING_DEPTH = 256
 _HEADROOM = 16384  # that a default leaves for the epilogue's layout conversion, while the next tile loads
 
 
@@ -39,12 +40,12 @@ class Defaults:
         return {
             s.rows: self._rows(),
             s.columns: self._columns(),
-            s.depth: (self._depth(),),
+            s.depth: (self._depth(), where(self._only_streams(), _STREAMING_DEPTH, self._depth())),
             s.split: self._splits() if body.partials else (ONE,),
             s.warps: (self._warps(),),
             s.tma: (gpu.tma & (self._is_tma_quicker() | ~self._has_vectors()) & body.has_tma,),
             s.swap: (equal(gpu.capability, 90) & (self._matmuls_in_a_dot * s.columns >= 64) & self._is_swap_quicker(),),
-            s.resident: (where(self._is_crowded() & s.tma & equal(s.warps, 8) & self._is_light(), 1, 0),),
+            s.resident: (where(self._is_persistent(), 1, 0),),
             s.pieces: (self._pieces() if body.has_pieces else ONE,),
             s.stages: (self._stages(),),
             s.group: (GROUP.default,),
@@ -61,7 +62,10 @@ class Defaults:
         _, t = self._variables
         most = self._most_elements() // next_power_of_2(t.width) if self._body.has_whole_rows else Const(256)
         tallest = where((t.width <= 128) | t.needs_work, 256, 128)
-        return tuple(maximum(fit(t.height, minimum(limit, most)), 16) for limit in (128, 64, tallest))
+        sizes = [fit(t.height, minimum(limit, most)) for limit in (128, 64, tallest)]
+        if self._body.owner is not None:  # a segment that is longer than its tile loads the other operand again
+            sizes.append(fit(2 * t.height, minimum(128, most)))
+        return tuple(maximum(each, 16) for each in sizes)
 
     def _columns(self) -> tuple[Formula, ...]:
         """The default is the widest that still gives about a tile for each SM."""
@@ -80,6 +84,18 @@ class Defaults:
         s, t = self._variables
         fitting = (gpu.shared_bytes - _HEADROOM) // (2 * (s.rows + self._matmuls_in_a_dot * s.columns) * t.bytes)
         return maximum(fit(t.length, minimum(self._most_depth(), fitting)), footprint.least_depth(self._body))
+
+    def _only_streams(self) -> Formula:
+        """Whether a few rows meet plain 16-bit weights, which deep steps by TMA read with one program on an SM."""
+        body, (s, t) = self._body, self._variables
+        is_plain = (
+            gpu.tma & _IS_ROOMY & ~t.needs_work & ~t.is_narrow & equal(t.bytes, 2) & (body.is_flat and body.has_tma)
+        )
+        is_small = equal(s.rows, 16) & equal(self._matmuls_in_a_dot * s.columns, 64)
+        return is_plain & is_small & (t.length >= 8 * _STREAMING_DEPTH)
+
+    def _is_streaming(self) -> Formula:
+        return self._only_streams() & equal(self._body.settings.depth, _STREAMING_DEPTH)
 
     def _most_depth(self) -> Formula:
         (s, t), dot = self._variables, self._body.dots[0]
@@ -126,7 +142,7 @@ class Defaults:
         has_room = 2 * (3 * t.stage_bytes + t.other_bytes) <= gpu.shared_bytes
         is_paired = has_room & self._is_crowded() & (s.warps < 8) & (s.rows > 32)
         room = gpu.shared_bytes // where(is_paired, 2, 1) - t.other_bytes - where(s.resident & has_loads, _HEADROOM, 0)
-        alone = (s.rows > 32) & ~self._is_crowded()
+        alone = ((s.rows > 32) & ~self._is_crowded()) | self._is_streaming()
         # A third program that had to wait for two would be too alone to keep memory busy.
         has_three = (s.rows <= 32) & equal(formula.cdiv(s.split * t.tiles, gpu.sms), 3) & (t.stage_bytes > 16384)
         most = (6 if body.block_loops else 3) if self._is_packed else where(alone, 8, where(has_three, 3, 4))
@@ -146,6 +162,12 @@ class Defaults:
         s, t = self._variables
         return s.split * t.tiles > gpu.sms
 
+    def _is_persistent(self) -> Formula:
+        """The largest tiles are so even for one wave, which then needs no compile of its own."""
+        s, _ = self._variables
+        is_largest = (s.rows * s.columns >= 32768) & equal(s.split, 1)
+        return (self._is_crowded() | is_largest) & s.tma & equal(s.warps, 8) & self._is_light()
+
     def _is_light(self) -> Formula:
         """Whether a persistent program's next loads have room to start during its epilogue."""
         body, (_, t) = self._body, self._variables
@@ -156,7 +178,8 @@ class Defaults:
     def _is_tma_quicker(self) -> Formula:
         """A step of few rows has too little work to hide it, and it is slow to zero the rows that a tile lacks."""
         s, t = self._variables
-        return (s.rows > 32) & ((t.height >= 64) | (not any(dot.left.copies for dot in self._body.dots)))
+        lacks_few = (t.height > 48) | (not any(dot.left.copies for dot in self._body.dots))
+        return ((s.rows > 32) & lacks_few) | self._is_streaming()
 
     def _has_vectors(self) -> Formula:
         return build.all_of(each.has_vectors for each in all_operand_loads(self._body))

@@ -6,7 +6,7 @@ program waits for, within steps and between tiles, is hidden only by other progr
 
 from collections.abc import Iterable
 
-from kdsl.analysis.operands import when_i8, without_tf32
+from kdsl.analysis.operands import when_i8
 from kdsl.cost.model import Estimate, Limit, fitted, in_microseconds, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.coalescing import TileAccess
@@ -185,8 +185,7 @@ def _has_loaded_mask(loop: KLoop) -> bool:
 def lane_cycles(dot: Dot, loop: KLoop) -> Formula:
     """Of the tensor cores, for one step of one sum. A product of f32 takes three of tf32."""
     size = footprint.widest_operand(dot)
-    is_tf32 = all(without_tf32(each.value) is not each.value for each in (dot.left, dot.right))
-    return loop.tile * size * (ONE if is_tf32 else where(size > 2, 3, 1)) / rate.mma
+    return loop.tile * size * (ONE if dot.is_tf32 else where(size > 2, 3, 1)) / rate.mma
 
 
 def wgmma_width(columns: Formula) -> Formula:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from kdsl.analysis.operands import is_as_loaded
+from kdsl.analysis.operands import is_as_loaded, without_tf32
 from kdsl.schedules.contract.distances import Distance
 from kdsl.schedules.contract.epilogue_reduction import TileReduce
 from kdsl.schedules.contract.matmul import Matmul
@@ -98,6 +98,11 @@ class Dot:
     lane_groups: tuple[LaneGroup, ...]
     fast: Expr
     is_integer: Formula  # whether it adds up in i32
+
+    @property
+    def is_tf32(self) -> bool:
+        """Whether the spec lets it round both factors to tf32."""
+        return all(without_tf32(each.value) is not each.value for each in (self.left, self.right))
 
     @property
     def is_interleaved(self) -> bool:

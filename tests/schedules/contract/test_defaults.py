@@ -41,8 +41,23 @@ def test_few_tiles_are_split_and_many_are_large(name, target):
 def test_tiles_of_two_widths_fill_a_wave_on_hopper_alone(name, values):
     values |= {"M": 600, "N": 4096, "K": 4096}
     chosen = default(name, **values)
-    assert (chosen["variant"], chosen["tile.m"], chosen["tile.n"]) == ("hopper", 128, 160)
+    assert (chosen["variant"], {chosen["tile.m"], chosen["tile.n"]}) == ("hopper", {128, 160})
     assert default(name, "sm100", **values)["variant"] == "product"
+
+
+def test_uneven_tiles_with_long_sums_are_taken_from_a_counter():
+    experts = {"E": 16, "M": 400, "P": 3200, "N": 4096}
+    assert default("expert_linear", K=6144, **experts)["grid"] == "dynamic"
+    assert default("expert_linear", K=512, **experts)["grid"] != "dynamic"
+
+
+def test_a_tile_holds_segments_that_are_longer_than_the_mean():
+    assert default("expert_linear", E=64, M=125, P=1000, N=2048, K=1408)["tile.p"] == 32
+
+
+def test_a_tiny_gemm_is_not_warp_specialised():
+    assert default("batched_product", B=12, M=300, N=304, K=128)["variant"] == "product"
+    assert default("block_scaled_linear", M=256, N=4096, K=7168)["variant"] == "hopper"  # its blocks alone are short
 
 
 def test_the_estimate_is_near_the_roofline_where_a_gemm_is():

@@ -18,19 +18,23 @@ OWN = """
 kernel integers_along_k(a: i8[M, K], b: i8[N, K]) -> (y: i32[M, N]):
     y[m, n] = sum(k: a[m, k] * b[n, k])
 
+kernel rounded_floats(a: f32[M, K], b: f32[N, K]) -> (y: f32[M, N]):
+    y[m, n] = sum(k: tf32(a[m, k]) * tf32(b[n, k]))
+
 kernel wide_words(x: f16[M, K], w: i32[K / 8, N], s: f16[K / 32, N], inout y: f16[M, N]):
     y[m, n] = y[m, n] + sum(k: x[m, k] * f16(((w[k // 8, n] >> 4 * (k % 8) & 15) - 8) * s[k // 32, n]))
 """
 LARGE, SMALL = {"M": 2900, "N": 1800, "K": 328}, {"M": 300, "N": 272, "K": 320}
 EXPERTS = {"E": 5, "M": 300, "P": 900, "N": 528, "K": 336}
-SWAP, PINGPONG = {"swap": "yes"}, {"pingpong": "yes"}
+MANY_TILES = {"E": 9, "M": 3000, "P": 9000, "N": 1040, "K": 48}  # of one step each, so the producer runs far ahead
+SWAP, PINGPONG, DYNAMIC = {"swap": "yes"}, {"pingpong": "yes"}, {"grid": "dynamic"}
 
 # With the rows and columns of a tile, and other knobs.
 CASES = [
-    ("linear", LARGE | {"T": "bf16", "act": "gelu"}, (128, 160), {}),
+    ("linear", LARGE | {"T": "bf16", "act": "gelu"}, (128, 176), {}),
     ("wide_words", SMALL, (80, 128), {}),
     ("scaled_linear", LARGE | {"Q": "e4m3", "K": 592, "fast": False}, (128, 128), {}),
-    ("expert_linear", EXPERTS | {"T": "bf16"}, (128, 128), PINGPONG),
+    ("expert_linear", MANY_TILES | {"T": "bf16"}, (128, 128), PINGPONG | DYNAMIC),
     ("batched_product", {"T": "f16", "B": 3, "M": 1300, "N": 1000, "K": 200}, (128, 144), {}),
     ("linear", LARGE | {"T": "f16"}, (128, 256), {}),
     ("linear", LARGE | {"T": "bf16"}, (64, 256), PINGPONG),
@@ -54,6 +58,13 @@ CASES = [
     ("padded_experts", EXPERTS, (128, 128), {}),
     ("logit_loss", SMALL | {"V": 700}, (128, 256), {}),
     ("with_amax", SMALL, (64, 128), SWAP),
+    ("linear", LARGE | {"T": "bf16"}, (240, 128), SWAP | {"pieces": 4}),
+    ("linear", SMALL | {"T": "f16"}, (48, 256), SWAP),
+    ("integers_along_k", {"M": 700, "N": 520, "K": 4112}, (128, 208), {}),
+    ("wide_words", SMALL, (112, 128), {"tile.k": 64}),
+    ("expert_linear", MANY_TILES | {"T": "f16"}, (128, 224), DYNAMIC),
+    ("expert_gradient", MANY_TILES | {"E": 40}, (128, 64), DYNAMIC),
+    ("rounded_floats", LARGE, (128, 160), {}),
 ]
 
 
@@ -84,6 +95,14 @@ def test_it_compiles_and_fits(build, name, values, tile, knobs):
     # Where ptxas cannot keep a wgmma running, it waits for each instruction of it.
     listing = "\n".join(assembly(kernel))
     assert listing.count("WARPGROUP.DEPBAR") < listing.count("GMMA")
+
+
+def test_the_parts_of_a_tile_take_one_wgmma(build):
+    name, values, tile, knobs = CASES[0]
+    trial = trial_of(build, name, "cpu", values)
+    trial.binding = replace(trial.binding, gpu=HOPPER)
+    _, kernel = on_hopper(trial, config_of(trial, tile, knobs), "hopper")
+    assert set(re.findall(r"wgmma\.mma_async\S*m64n(\d+)", kernel.asm["ptx"])) == {"176"}
 
 
 @pytest.mark.gpu

@@ -39,7 +39,10 @@ def consume(shared: Shared, number: Value) -> None:
 def _has_rows(shared: Shared, scope: Scope, tile: Tile, subtiles: Subtiles) -> Value | bool:
     """A consumer whose half of a ragged tile is empty leaves the tensor cores to the other."""
     rows = shared.body.rows
-    return not rows.is_ragged or tile.row + ops.choose(shared.swap, 0, subtiles.start(ZERO)) < scope(rows.members[0].hi)
+    if not rows.is_ragged:
+        return True
+    left = shared.uniform(scope(rows.members[0].hi) - tile.row, "rows_left")
+    return ops.choose(shared.swap, 0, subtiles.start(ZERO)) < left
 
 
 def _pass(shared: Shared, steps: Steps, step: Variable) -> None:

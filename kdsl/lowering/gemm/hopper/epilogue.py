@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir.statements import Evaluate, If, Statement, Store
-from kdsl.ir.values import NONE, ONE, TRUE, ZERO, Type, Value, lift, operator, symbol
+from kdsl.ir.values import FALSE, NONE, ONE, TRUE, ZERO, Type, Value, lift, operator, symbol
 from kdsl.lowering import memory, stores
 from kdsl.lowering.casts import widened
 from kdsl.lowering.gemm import axes
-from kdsl.lowering.gemm.hopper.shared import Shared
+from kdsl.lowering.gemm.hopper.shared import Shared, part_constants
 from kdsl.lowering.gemm.hopper.subtiles import Lookahead, Subtiles
 from kdsl.lowering.gemm.mainloop import Totals, accumulator_type, define_total
 from kdsl.lowering.gemm.portable import bind_tile_numbers, store_partials
 from kdsl.lowering.gemm.scheduler import Tile, is_split
 from kdsl.lowering.parameters import INT, constant, descriptor, element_type, presence
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.hopper.model import PART_SUFFIXES, TmaStore
+from kdsl.schedules.contract.hopper.model import PART_SUFFIXES, STAGING_BUFFERS, TmaStore
 from kdsl.schedules.contract.model import Axis
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import Load
@@ -27,14 +27,16 @@ _LINE = 32  # elements that a prefetch is sure to bring
 class Epilogue:
     def __init__(self, shared: Shared, subtiles: Subtiles) -> None:
         self._shared, self._subtiles, self._body, self._builder = shared, subtiles, shared.body, shared.scope.builder
-        self._even = axes.is_even(self._body.columns, self._body.settings.columns)
         self._pieces = constant("PIECES", self._body.settings.pieces)
         widths = shared.gemm.geometry.pieces(self._body.settings.pieces)
-        self._widths = tuple(map(constant, ("MAIN_PIECE", "REST_PIECE"), widths))
+        self._widths = part_constants("_PIECE", widths)
         self._shapes = subtiles.shapes("PIECE_", self._widths)
-        self._staging: dict[TmaStore, Value] = {}  # for each part, the shared memory from which TMA stores
+        self._counts = self._builder.let(
+            "PIECE_COUNTS", lift(tuple((each + self._widths[0] - 1) // self._widths[0] for each in subtiles.widths))
+        )
+        self._staging: dict[TmaStore, Value] = {}  # the shared memory from which TMA stores
         for store in filter(None, shared.gemm.stores):
-            allocated = ops.effect("hopper.allocate_staging", shared.of_parts(_descriptors(store)))
+            allocated = ops.effect("hopper.allocate_staging", shared.of_parts(_descriptors(store)[:STAGING_BUFFERS]))
             name = f"{store[0].view.tensor.name}_staging"
             self._staging[store] = self._builder.define(name, ops.choose(_exists(store), allocated, ()))
 
@@ -75,14 +77,14 @@ class Epilogue:
         return self._subtiles.located(tile, at, self._shapes, number * self._widths[0])
 
     def run(self, outer: Scope, tile: Tile, totals: Totals, vectors: Lookahead) -> None:
-        """A rest goes first, so that the main part has only a short store to wait for."""
+        """Narrow parts go first, so that the main part has only a short store to wait for."""
         body, builder, subtiles = self._body, self._builder, self._subtiles
         with builder.loop("subtile", subtiles.count - 1, -1, -1, unroll=True) as at:
             part = at % subtiles.parts
-            count = ops.choose(part.eq(0), self._pieces, subtiles.widths[1] // self._widths[1])
+            count = ops.item(self._counts, part, Type())
             with builder.loop("piece", count, unroll=True) as number:
                 scope, (piece, layout), values = outer.inner(), self._piece(tile, at, number), {}
-                piece.bind(scope, body, self._even, "_out", layout, pins=False)
+                piece.bind(scope, body, FALSE, "_out", layout, pins=False)
                 for place, (load, axis) in enumerate(self._shared.gemm.vector_loads):
                     self._spread(scope, load, axis, vectors.fetched(at * self._pieces + number, place), layout)
                 for total, accumulators in totals.items():
@@ -91,8 +93,8 @@ class Epilogue:
                     values[total] = ops.call(type, "hopper.piece_of", whole, number, count, self._shared.swap)
                 builder.when(
                     is_split(body),
-                    lambda: store_partials(outer.inner(), body, piece, values, layout),
-                    lambda: self._store(scope.inner(), piece, values, layout, part),
+                    lambda: store_partials(outer.inner(), body, piece, values, FALSE, layout),
+                    lambda: self._store(scope.inner(), piece, values, layout, part, number),
                 )
 
     def _spread(self, scope: Scope, load: Load, axis: Axis, vector: Value, layout: Value) -> None:
@@ -103,7 +105,7 @@ class Epilogue:
         value = ops.choose(presence(tensor), widened(lanes, tensor.element), scope(load))
         scope.define(load, ops.named(tensor.name, value))
 
-    def _store(self, scope: Scope, piece: Tile, totals: Totals, layout: Value, part: Value) -> None:
+    def _store(self, scope: Scope, piece: Tile, totals: Totals, layout: Value, part: Value, number: Value) -> None:
         body, made = self._body, list[Statement]()
         bind_tile_numbers(scope, body, piece)
         for total, value in totals.items():
@@ -116,10 +118,14 @@ class Epilogue:
             scope.define(equation.value, scope.local(equation.value, equation.target.name))
             made.append(self._by_pointers(scope, equation, piece))
             if store is not None:
-                found, staging = (ops.item(lift(e), part, Type()) for e in (_descriptors(store), self._staging[store]))
+                found = ops.item(lift(_descriptors(store)), part, Type())
+                staging = ops.item(self._staging[store], part % STAGING_BUFFERS, Type())
+                follows_another_part = ops.both(number.eq(0), part + 1 < self._subtiles.parts)
                 at = axes.coordinates(scope, store[0], piece.row, piece.column)
                 value = ops.broadcast_to(stores.rounded(scope, equation), (piece.height, piece.width))
-                copy = Evaluate(ops.effect("hopper.tma_store", found, at, value, staging))
+                copy = Evaluate(
+                    ops.effect("hopper.store_piece", found, at, value, staging, ops.choose(follows_another_part, 1, 0))
+                )
                 made[-1] = If(_exists(store), [copy], [replace(made[-1], comment="")], comment=stores.comment(equation))
         self._builder.add(*stores.after_loads(scope, body.equations, made))
 
@@ -139,13 +145,13 @@ class Epilogue:
         return stores.only_if(presence(equation.target), store)
 
     def _rebound(self, scope: Scope, piece: Tile, layout: Value) -> Scope:
-        piece.bind(inner := scope.inner(), self._body, self._even, "_moved", layout, pins=False)
+        piece.bind(inner := scope.inner(), self._body, FALSE, "_moved", layout, pins=False)
         return inner
 
 
 def _descriptors(store: TmaStore) -> tuple[Value, ...]:
     """Each is None in a call that has no use for it."""
-    parts = zip(store, PART_SUFFIXES, strict=True)
+    parts = zip(store, PART_SUFFIXES, strict=False)
     return tuple(descriptor(each.view, each.when, suffix, TRUE)[0] for each, suffix in parts)
 
 

@@ -114,7 +114,7 @@ class Mainloop:
                 yield step, chunk, stack
 
     def _multiply(self, totals: Variable, stack: Value, a: Value, b: Value, running: Value) -> None:
-        arguments = stack, ops.named("a", a), ops.named("b", b), self._shared.swap, running
+        arguments = stack, ops.named("a", a), ops.named("b", b), self._shared.swap, running, self._shared.joined
         self._builder.assign(totals, ops.effect("hopper.multiply_into", totals, *arguments))
 
     def _add_blocks(self, scope: Scope, steps: Steps, count: Value) -> None:
@@ -186,4 +186,4 @@ class Mainloop:
 
     def _seconds(self, operand: Operand, step: Value) -> Value:
         shared, (buffer,) = self._shared, operand.buffers
-        return shared.call("second_operands", step, shared.tiles[buffer], shared.transposed(buffer))
+        return ops.call(Type(), "hopper.second_operands", shared.parts_in_slot(buffer, step), shared.transposed(buffer))

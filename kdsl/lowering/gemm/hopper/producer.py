@@ -22,10 +22,10 @@ def produce(shared: Shared) -> None:
     with shared.each_tile(scope) as (tile, steps, step), shared.each_step(scope, steps, step) as at:
         term = ZERO if shared.body.block_loops else at
         copied = ((each, buffer) for buffer, each in shared.gemm.buffers.items() if buffer.copies)
-        sources = [_tma_source(shared, scope, each, buffer, _start(tile, each), term) for each, buffer in copied]
+        sources = [_tma_source(shared, scope, each, buffer, _start(tile, each), term, step) for each, buffer in copied]
         if sources:
-            descriptors, coordinates = (reduce(Value.__add__, each) for each in zip(*sources, strict=True))
-            builder.call("hopper.tma_load", shared.ring, step, descriptors, coordinates)
+            descriptors, coordinates, parts = (reduce(Value.__add__, each) for each in zip(*sources, strict=True))
+            builder.call("hopper.load_parts", shared.ring, step, descriptors, coordinates, parts)
         else:
             builder.call("hopper.wait_free", shared.ring, step)
         for operand in shared.gemm.in_registers:
@@ -54,9 +54,9 @@ def _start(tile: Tile, operand: Operand) -> Value:
 
 
 def _tma_source(
-    shared: Shared, scope: Scope, operand: Operand, buffer: Buffer, start: Value, term: Value
-) -> tuple[Value, Value]:
-    """The descriptors of a buffer's parts, and their coordinates."""
+    shared: Shared, scope: Scope, operand: Operand, buffer: Buffer, start: Value, term: Value, step: Variable
+) -> tuple[Value, Value, Value]:
+    """The descriptors of a buffer's parts, their coordinates, and their places in the step's slot."""
     s, sizes = shared.body.settings, shared.gemm.geometry.sizes(operand.is_left)
     term = term if buffer.words is None else term // scope(buffer.words.run)
 
@@ -66,7 +66,7 @@ def _tma_source(
         return descriptor(replace(copy.view, block=tuple(block)), when & (size > 0), suffix, TRUE)[0]
 
     def source(copy: TmaAccess) -> tuple[Value, Value, Value]:
-        parts = [described(copy, *each) for each in zip(sizes, PART_SUFFIXES, strict=True)]
+        parts = [described(copy, *each) for each in zip(sizes, PART_SUFFIXES, strict=False)]
         places = axes.coordinates(scope, copy), start, term, shared.sizes(operand), shared.transposed(buffer)
         return parts[0], shared.of_parts(parts, operand), ops.call(Type(), "hopper.part_coordinates", *places)
 
@@ -74,8 +74,12 @@ def _tma_source(
     for whole, own, at in others:
         exists = operator("is not", whole, None)
         descriptors, coordinates = ops.choose(exists, own, descriptors), ops.choose(exists, at, coordinates)
-    name = buffer.load.tensor.name
-    return ops.hinted(f"{name}_descs", descriptors), ops.hinted(f"{name}_at", coordinates)
+    name, parts = buffer.load.tensor.name, shared.parts_in_slot(buffer, step.value)
+    return (
+        ops.hinted(f"{name}_descs", descriptors),
+        ops.hinted(f"{name}_at", coordinates),
+        ops.hinted(f"{name}_parts", parts),
+    )
 
 
 def _gather(shared: Shared, scope: Scope, operand: Operand, start: Value, term: Value, step: Variable) -> None:

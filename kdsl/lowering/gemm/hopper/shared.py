@@ -10,13 +10,14 @@ from kdsl.ir.values import FALSE, ONE, Syntax, Type, Value, Variable, lift, symb
 from kdsl.lowering.gemm import axes
 from kdsl.lowering.gemm.scheduler import Tile, TileScheduler, is_split, split_count, split_range
 from kdsl.lowering.memory import align_rows
-from kdsl.lowering.parameters import INT, constant, element_type, flag
+from kdsl.lowering.parameters import INT, constant, element_type, flag, pointer, presence
 from kdsl.lowering.scope import Scope
-from kdsl.schedules.contract.hopper.model import CONSUMERS, Buffer, HopperGemm, Operand
+from kdsl.schedules.contract.hopper.model import CONSUMERS, PART_SUFFIXES, Buffer, HopperGemm, Operand
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.contract.wave_tail import backs_up
 from kdsl.semantics import expr, formula
 from kdsl.semantics.expr import Expr, conjuncts
+from kdsl.semantics.formula import Formula
 
 
 class Steps(NamedTuple):
@@ -25,6 +26,11 @@ class Steps(NamedTuple):
     first: Value
     end: Value
     size: Value
+
+
+def part_constants(name: str, values: Sequence[Formula]) -> tuple[Value, ...]:
+    prefixes = (each.upper().lstrip("_") or "MAIN" for each in PART_SUFFIXES)
+    return tuple(constant(prefix + name, value) for prefix, value in zip(prefixes, values, strict=False))
 
 
 class Shared:
@@ -37,16 +43,21 @@ class Shared:
         self.swap = lift(not in_registers[0].is_left) if in_registers else constant("SWAP", s.swap)
         self.pingpong = flag("PINGPONG", gemm.geometry.pingpong)
         self.parts = constant("PARTS", gemm.geometry.parts)
-        self.widths = tuple(map(constant, ("MAIN", "REST"), gemm.geometry.widths))
+        self.widths = part_constants("", gemm.geometry.widths)
+        self.joined, self._stages = flag("JOINED", gemm.is_joined), constant("STAGES", s.stages)
         self.tiles = {buffer: self._allocate(buffer, operand) for buffer, operand in gemm.buffers.items()}
         sources = not gemm.operands[0].is_gathered, gemm.gathers
         buffers, readers = reduce(Value.__add__, self.tiles.values()), ops.choose(self.pingpong, 1, CONSUMERS)
-        self.ring = builder.variable("ring", ops.effect("hopper.make_operand_ring", buffers, *sources, readers))
+        ring = ops.effect("hopper.make_operand_ring", buffers, self._stages, *sources, readers)
+        self.ring = builder.variable("ring", ring)
+        if gemm.tile_counter is not None:
+            queue = ops.effect("hopper.make_tile_queue", INT, CONSUMERS)
+            self._queue = builder.define("queue", ops.choose(presence(gemm.tile_counter), queue, ()))
 
     def _allocate(self, buffer: Buffer, operand: Operand) -> Value:
-        dtype, stages = element_type(buffer.element), constant("STAGES", self.body.settings.stages)
         shape = self.sizes(operand), self.depth_of(buffer), self.transposed(buffer)
-        allocated = ops.effect("hopper.allocate_parts", dtype, stages, *shape)
+        joined = ops.both(self.joined, ops.negated(self.is_first(operand)))
+        allocated = ops.effect("hopper.allocate_parts", element_type(buffer.element), self._stages, *shape, joined)
         return self.scope.builder.define(f"{buffer.load.tensor.name}_tiles", allocated)
 
     def is_first(self, operand: Operand) -> Value:
@@ -72,8 +83,11 @@ class Shared:
         return flag(f"{buffer.load.tensor.name.upper()}_TRANSPOSED", buffer.transposed)
 
     @contextmanager
-    def each_tile(self, scope: Scope, *carries: Variable) -> Iterator[tuple[Tile, Steps, Variable]]:
-        """Loops over this program's tiles. Gives each, its steps, and the count of steps so far."""
+    def each_tile(self, scope: Scope, turn: Variable | None = None) -> Iterator[tuple[Tile, Steps, Variable]]:
+        """Loops over this program's tiles. Gives each, its steps, and the count of steps so far.
+
+        A consumer has a `turn`, which counts the tiles.
+        """
         body, s, builder = self.body, self.body.settings, scope.builder
         if self.gemm.gathers:
             align_rows(scope)
@@ -83,8 +97,7 @@ class Shared:
         # A block's scale must cover the subtile, and a transposed tile must start on a multiple of 16 bytes.
         may_move = not body.block_loops and not self.gemm.in_registers
         backs_left = backs_up(body) & formula.equal(body.columns.length % 8, 0) if may_move else expr.FALSE
-        bounds = ops.program_id(INT), scheduler.count, ops.PROGRAMS
-        with builder.loop("tile", *bounds, carries=[step, *carries], hoists=False) as at, ExitStack() as conditions:
+        with self._tile_numbers(self.uniform(scheduler.count, "tiles"), step, turn) as at, ExitStack() as conditions:
             tile = scheduler.locate(scope, at, constant("GROUP", s.group), backs_up(body), backs_left)
             if body.domain is not expr.TRUE:
                 why = "A tile with nothing to store loads no operand."
@@ -92,6 +105,25 @@ class Shared:
                     builder.only_if(self._in_any_lane(scope.inner(), tile, conjuncts(body.domain)), why)
                 )
             yield tile, self._steps(scope, tile), step
+
+    @contextmanager
+    def _tile_numbers(self, count: Value, step: Variable, turn: Variable | None) -> Iterator[Value]:
+        builder, counter, first = self.scope.builder, self.gemm.tile_counter, ops.program_id(INT)
+        carries = [step, turn] if turn else [step]
+        if counter is None:
+            with builder.loop("tile", first, count, ops.PROGRAMS, carries=carries, hoists=False) as at:
+                yield at
+            return
+        tile, taken = builder.variable("tile", first), builder.variable("taken", 0)
+        with builder.loop_while(lambda: tile < count, [*carries, tile, taken]):
+            yield tile.value
+            known = self._queue, taken, tile
+            if turn:
+                following = ops.effect("hopper.follow_tile", *known, type=Type(INT))
+            else:
+                following = ops.effect("hopper.take_tile", *known, pointer(counter, exists=True), type=Type(INT))
+            builder.assign(tile, following)
+            builder.assign(taken, taken + 1)
 
     def _in_any_lane(self, scope: Scope, tile: Tile, conditions: Sequence[Expr]) -> Value:
         """It looks at whole powers of two, which may be more than the tile."""
@@ -113,7 +145,14 @@ class Shared:
         if conditions := [each for each in conjuncts(body.loops[0].needed) if not each.is_static]:
             hi = ops.where(self._in_any_lane(scope.inner(), tile, conditions), hi, lo)
         first, end = split_range(scope, body, tile, "k", lo, hi, size)
-        return Steps(first, end, size)
+        first = self.uniform(first, "k_lo") if self.summed.is_ragged else first  # which would hide its alignment
+        return Steps(first, self.uniform(end, "k_hi"), size)
+
+    def uniform(self, value: Value, name: str) -> Value:
+        """For a number that loops or branches depend on, and that ragged ranges make depend on a load."""
+        if self.gemm.tile_counter is None:
+            return value
+        return self.scope.builder.define(name, ops.effect("hopper.uniform", value, type=value.type))
 
     @contextmanager
     def each_step(self, scope: Scope, steps: Steps, step: Variable) -> Iterator[Value]:
@@ -142,6 +181,9 @@ class Shared:
 
     def first_operand(self, buffer: Buffer, step: Value, start: Value) -> Value:
         return self.call("first_operand", step, self.tiles[buffer], start, self.transposed(buffer))
+
+    def parts_in_slot(self, buffer: Buffer, step: Value) -> Value:
+        return self.call("parts_in_slot", step, self.tiles[buffer], self.sizes(self.gemm.buffers[buffer]))
 
     def call(self, function: str, step: Value, *arguments: Value) -> Value:
         """Of a helper that takes the ring and a step's number first."""

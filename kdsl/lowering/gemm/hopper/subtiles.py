@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from kdsl.ir import ops
@@ -29,6 +30,7 @@ class Subtiles:
         self._half = self._builder.let("HALF", ops.choose(shared.pingpong, 0, consumer))
         self.other_consumer = ONE - consumer
         self.stacked, self.parts, self.widths = constant("STACKED", geometry.stacked), shared.parts, shared.widths
+        self._starts = self._builder.let("STARTS", lift((0, *accumulate(self.widths[:-1]))))  # of the parts
         self.count = self.stacked * self.parts
 
     def start(self, stack: Value) -> Value:
@@ -37,7 +39,7 @@ class Subtiles:
 
     def shapes(self, prefix: str, widths: Sequence[Value]) -> Shapes:
         """For results with so many lanes of each part. Call it outside any unrolled loop."""
-        lanes = widths[0], ops.choose(self.parts > 1, widths[1], widths[0])
+        lanes = tuple(ops.choose(self.parts > at, each, widths[0]) if at else each for at, each in enumerate(widths))
         slices = (WGMMA_ROWS,) * len(lanes)
         layouts = tuple(ops.constexpr("hopper.result_layout", each, self._swap) for each in lanes)
         sides = ops.choose(self._swap, lanes, slices), ops.choose(self._swap, slices, lanes)
@@ -47,7 +49,7 @@ class Subtiles:
     def located(self, tile: Tile, at: Value, shapes: Shapes, offset: Operand = 0) -> tuple[Tile, Value]:
         """A subtile, or a piece of it that starts at an offset along the second operand. And its layout."""
         part = at % self.parts
-        first, second = self.start(at // self.parts), part * self.widths[0] + offset
+        first, second = self.start(at // self.parts), ops.item(self._starts, part, Type()) + offset
         row = ops.named("first_row", tile.row + ops.choose(self._swap, second, first))
         column = ops.named("first_column", tile.column + ops.choose(self._swap, first, second))
         height, width, layout = (ops.item(each, part, Type()) for each in shapes)

@@ -1,6 +1,6 @@
 """The Hopper variant, in which one warp group loads and two multiply.
 
-No step has a barrier for all warps, so a tile may be two wgmmas wide, as 160 columns are, and so fill the last wave.
+No step has a barrier for all warps, so a tile may be any multiple of 16 wide, and so fill the last wave.
 One consumer unpacks weights, rescales a block or stores a tile while the other multiplies.
 """
 
@@ -9,9 +9,18 @@ from dataclasses import replace
 from kdsl.analysis.operands import element_in_dot
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.hopper.estimate import HopperCost
-from kdsl.schedules.contract.hopper.model import HOPPER, Geometry, HopperGemm, Sum, TmaStore
+from kdsl.schedules.contract.hopper.model import (
+    HOPPER,
+    IS_DYNAMIC,
+    SWIZZLE_BYTES,
+    WIDTHS,
+    Geometry,
+    HopperGemm,
+    Sum,
+    TmaStore,
+)
 from kdsl.schedules.contract.hopper.operands import conditions, operands_of
-from kdsl.schedules.contract.hopper.space import SCALED_COLUMNS, SWIZZLE_BYTES, HopperSpace
+from kdsl.schedules.contract.hopper.space import SCALED_COLUMNS, HopperSpace
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in
@@ -21,9 +30,9 @@ from kdsl.schedules.contract.tma import tma_store
 from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import Scratch, Variant
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import TYPE_CLASSES
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Reduce, conjuncts
-from kdsl.semantics.formula import Formula, config, equal, gpu, where
+from kdsl.semantics.dtypes import TYPE_CLASSES, Element
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Reduce, Tensor, conjuncts
+from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, where
 from kdsl.semantics.guards import static_part
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
@@ -34,6 +43,8 @@ __all__ = ["HopperGemm", "hopper_variant"]
 _MOST_SUMS = 2
 # So few rows only stream the other operand, which many small programs do best.
 _FEW_ROWS, _FEW_IN_A_SEGMENT = 64, 16
+# Few results for each SM, from short rows of operands, end sooner than a warp-specialised program can start.
+_FEW_RESULTS, _SHORT_BYTES = 24576, 512
 _MOST_SEGMENTS = 2048  # each warp group holds a count of tiles for each
 
 
@@ -43,7 +54,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         return None
     settings = replace(portable.settings, warps=Const(4), tma=gpu.tma, first_tile=ZERO, halved_tail=FALSE)
     body = arrange(job.fusion.equations, job.roles, settings, rewriter, joins_duals=False)
-    if (gemm := _as_hopper_gemm(with_partials(body, "partial", rewriter), rewriter.prover)) is None:
+    if (gemm := _as_hopper_gemm(with_partials(body, "partial", rewriter), rewriter)) is None:
         return None
     body, space, cost = gemm.contraction, HopperSpace(gemm), HopperCost(gemm, job.fusion)
     main, *merge = launches_of(body, job.fusion, TUNED, cost, ahead=False)
@@ -51,6 +62,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         main,
         fusion=replace(main.fusion, derived=(*main.fusion.derived, *(each.term for each in gemm.sums))),
         body=gemm,
+        programs=main.programs if gemm.tile_counter or body.domain is not TRUE else _fewest_programs(body),
         options=(("maxnreg", where(settings.resident > 1, 80, 168)),),
     )
     applies = [equal(gpu.capability, 90), static_part(conjuncts(body.loops[0].needed))]
@@ -58,19 +70,32 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
     applies += [body.k_loops[0].axis.length <= SWIZZLE_BYTES for _ in body.block_loops]
     applies += [points(body.owner) <= _MOST_SEGMENTS] if body.owner else []
     applies += [equal(step % e.run, 0) for e in body.lane_groups if e.whole for step in e.steps]
+    counters = [Scratch(gemm.tile_counter, zeroed=True)] if gemm.tile_counter else []
     return Variant(
         "hopper",
         "one warp group loads, and two multiply",
         (main, *merge),
-        tuple(Scratch(load.tensor) for load in body.partials[:1]),
+        (*(Scratch(load.tensor) for load in body.partials[:1]), *counters),
         (*space.knobs(), overlap_knob()),
         space.terms() | cost.terms() | {HOPPER.promotes: _promotes(body, body.dots[0])},
         tuple(space.legal()),
         tuple(space.sensible()),
-        preferred=TRUE if gemm.in_registers else TUNED.height > (_FEW_IN_A_SEGMENT if body.owner else _FEW_ROWS),
+        preferred=TRUE if gemm.in_registers else _is_worth_starting(body),
         applies=build.all_of(applies),
         is_portable=False,
     )
+
+
+def _is_worth_starting(body: Contraction) -> Formula:
+    t, blocks = TUNED, build.product(footprint.likely_length(loop.index, body) for loop in body.block_loops)
+    is_tiny = (blocks * t.length * t.bytes <= _SHORT_BYTES) & (t.batches * t.height * t.width <= _FEW_RESULTS * gpu.sms)
+    return (t.height > (_FEW_IN_A_SEGMENT if body.owner else _FEW_ROWS)) & ~is_tiny
+
+
+def _fewest_programs(body: Contraction) -> Formula:
+    """That take no more turns. Each then has as many tiles, so memory stays busy to the end."""
+    count = body.settings.split * TUNED.tiles
+    return cdiv(count, maximum(cdiv(count, body.settings.resident * gpu.sms), 1))
 
 
 def _suits(body: Contraction) -> bool:
@@ -83,8 +108,8 @@ def _suits(body: Contraction) -> bool:
     return not (has_ragged_blocks or has_bounds or body.may_redo_sums)
 
 
-def _as_hopper_gemm(body: Contraction, prover: Prover) -> HopperGemm | None:
-    sums = []
+def _as_hopper_gemm(body: Contraction, rewriter: Rewriter) -> HopperGemm | None:
+    sums, prover = [], rewriter.prover
     for total in body.totals:
         term = _term(body, total)
         dots = [dot for dot in body.dots if dot.matmuls[0] in matmuls_in(term)]
@@ -94,11 +119,17 @@ def _as_hopper_gemm(body: Contraction, prover: Prover) -> HopperGemm | None:
     (*_, promotes), *others = {(e.left.in_registers, e.right.in_registers, _promotes(body, e.dot)) for e in sums}
     if others:  # the sums share one loop
         return None
-    geometry = Geometry(body.settings, FALSE if body.block_loops else equal(config.pingpong, "yes"))
+    pingpong = FALSE if body.block_loops else equal(config.pingpong, "yes")
+    geometry = Geometry(body.settings, pingpong, WIDTHS[:2] if promotes is TRUE else WIDTHS)
     stores = tuple(_stores(each, body, geometry, prover) for each in body.equations)
-    return HopperGemm(
-        body, geometry, tuple(sums), stores, promotes if promotes in (TRUE, FALSE) else HOPPER.promotes > 0
-    )
+    promotes = promotes if promotes in (TRUE, FALSE) else HOPPER.promotes > 0
+    return HopperGemm(body, geometry, tuple(sums), stores, promotes, _tile_counter(body, rewriter))
+
+
+def _tile_counter(body: Contraction, rewriter: Rewriter) -> Tensor | None:
+    if not body.rows.is_ragged and not body.k_loops[0].axis.is_ragged:
+        return None
+    return Tensor(rewriter.fresh_name("tile_counter"), Element.fixed("i32"), (ONE,), "scratch", condition=IS_DYNAMIC)
 
 
 def _promotes(body: Contraction, dot: Dot) -> Formula:

@@ -7,13 +7,14 @@ drains, so between tiles there is only the epilogue.
 from kdsl.cost.model import Estimate, fitted, overlapped, rate
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.estimate import GemmCost, lane_cycles, wgmma_width
-from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, HopperGemm, Operand
+from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, WGMMA_ROWS, HopperGemm, Operand
 from kdsl.schedules.contract.model import TUNED
 from kdsl.schedules.contract.packing import has_bit_fields
+from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO
-from kdsl.semantics.formula import Formula, config, gpu, maximum, minimum, where
+from kdsl.semantics.formula import Formula, config, gpu, maximum, minimum, type_bytes, where
 
 _WAITS_WITH_SCALES = 0.8  # for each step at least, since a second step in an iteration does not hide their loads
 
@@ -31,10 +32,11 @@ class HopperCost(GemmCost):
         busy += fitted.gemm_hopper_contention * e.computing
         gathering = e.steps * fitted.gemm_hopper_gather_cycles * self._gemm.gathers
         steps = overlapped(busy, e.loading, e.computing, self._turn() / e.occupancy, gathering, e.fetching)
-        storing = where(s.split > 1, fitted.gemm_hopper_partials, fitted.gemm_hopper_epilogue) * self._epilogue()
+        storing = where(s.split > 1, fitted.gemm_hopper_partials * self._epilogue(), self._storing(steps))
         between = fitted.gemm_hopper_tile_cycles / e.occupancy + storing
-        # With ping-pong, only the last tile's epilogue has no K loop to run under.
-        exposed = where(self._gemm.geometry.pingpong, between / e.turns + maximum(2 * between - steps, 0), between)
+        # With ping-pong an epilogue takes twice as long, and all but the last run under the other consumer's K loop.
+        unhidden = (2 * between + (e.turns - 1) * maximum(between - steps / 2, 0)) / e.turns
+        exposed = where(self._gemm.geometry.pingpong, unhidden, between)
         return {
             e.tiles: self._work.tiles(padding),
             e.turns: build.op("ceil", e.tiles * s.split / gpu.sms),
@@ -55,11 +57,24 @@ class HopperCost(GemmCost):
         cycles = (e.turns - fitted.gemm_hopper_idle * idle) * e.tile
         return self._launch(fitted.gemm_hopper_start_cycles + cycles, self._limits(e.turns), fitted.gemm_hopper_memory)
 
+    def _storing(self, steps: Formula) -> Formula:
+        """Each piece waits for the one before. Pointers wait for memory too, as far as the K loop does not hide it."""
+        gemm, s, g = self._gemm, self._body.settings, self._gemm.geometry
+        pieces = g.first * (s.pieces + g.parts - 1) / (CONSUMERS * WGMMA_ROWS)
+        loaded = build.total(if_present(each.tensor, type_bytes(each.tensor.element)) for each in gemm.tile_loads)
+        moved = (loaded + footprint.stored_bytes(self._body) * (not all(gemm.stores))) * s.rows * s.columns
+        waiting = maximum(fitted.gemm_hopper_pointers * moved * self._sharing() * rate.clock / rate.memory - steps, 0)
+        return pieces * fitted.gemm_hopper_piece_cycles + fitted.gemm_hopper_epilogue * self._epilogue() + waiting
+
+    def _sharing(self) -> Formula:
+        """The SMs that work at once."""
+        return minimum(self._e.tiles * self._body.settings.split, gpu.sms)
+
     def _wgmmas(self) -> Formula:
         """The lanes of a tile that they cost as much as."""
         g = self._gemm.geometry
         reading = build.total(where(each > 0, wgmma_width(each), 0) for each in g.widths)
-        return g.first * reading
+        return g.first * where(self._gemm.is_joined, wgmma_width(g.second), reading)
 
     def _copying(self) -> Formula:
         """For one step. TMA is slow at short rows of words, and at zeroing the rows that a tile lacks."""
@@ -67,8 +82,7 @@ class HopperCost(GemmCost):
         lacking = maximum(s.rows - footprint.likely_points(body.rows, body), 0) * (not body.rows.is_ragged)
         words = build.total(s.rows if each.is_left else s.columns for e, each in self._gemm.buffers.items() if e.words)
         slow = fitted.gemm_hopper_word_row * words + fitted.gemm_hopper_zero_fill * lacking * s.depth * TUNED.bytes
-        sharing = minimum(self._e.tiles * s.split, gpu.sms)  # the SMs that load at once
-        return slow + fitted.gemm_hopper_load * TUNED.stage_bytes * sharing * rate.clock / rate.l2
+        return slow + fitted.gemm_hopper_load * TUNED.stage_bytes * self._sharing() * rate.clock / rate.l2
 
     def _gathering(self, operand: Operand) -> Formula:
         return fitted.gemm_hopper_gather * self._elements(operand) * TUNED.bytes * operand.is_gathered

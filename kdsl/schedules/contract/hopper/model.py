@@ -3,28 +3,33 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kdsl.schedules.contract.model import Axis, Contraction, Dot, Factor, Settings, TmaAccess, spans
+from kdsl.schedules.contract.model import TUNED, Axis, Contraction, Dot, Factor, Settings, TmaAccess, spans
 from kdsl.schedules.contract.packing import LaneGroup
+from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import TRUE, Expr, Load, Reduce, reduces
-from kdsl.semantics.formula import Formula, Terms, minimum, where
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Load, Reduce, Tensor, reduces
+from kdsl.semantics.formula import Formula, Terms, config, equal, gpu, minimum, where
 
 WGMMA_ROWS, CONSUMERS = 64, 2
+SWIZZLE_BYTES = 128  # of a row in shared memory
+STAGING_BUFFERS = 2  # through which a result's parts are stored in turn
 HOPPER = Terms("hopper")
-PART_SUFFIXES = ("", "_rest")  # of their descriptors
+PART_SUFFIXES = ("", "_rest", "_rest_2", "_rest_3")  # of their descriptors and constants
+WIDTHS = (HOPPER.main, HOPPER.rest, HOPPER.rest_2, HOPPER.rest_3)
+IS_DYNAMIC = equal(config.grid, "dynamic")
 
 
 @dataclass(frozen=True)
 class Geometry:
     """How wgmmas cover a tile. Their first operand has the rows, or the columns if the operands are swapped.
 
-    Each consumer has `stacked` slices of 64 along that side. The other side has one part or two, each a power of two,
-    as 160 is 128 and 32. A subtile is one wgmma's result: a slice by a part.
+    Each consumer has `stacked` slices of 64 along that side. The other side has up to four parts, each a power of two,
+    as 176 is 128, 32 and 16. A subtile is a slice by a part.
     """
 
     settings: Settings
     pingpong: Formula  # whether the consumers take whole tiles in turn, so that each one's epilogue is hidden
-    widths: tuple[Formula, ...] = (HOPPER.main, HOPPER.rest)  # of the parts; the rest may be 0
+    widths: tuple[Formula, ...]  # of the parts, widest first; those that a tile lacks are 0
 
     @property
     def first(self) -> Formula:
@@ -44,11 +49,11 @@ class Geometry:
 
     @property
     def parts(self) -> Formula:
-        return 1 + minimum(self.widths[1], 1)
+        return 1 + build.total(minimum(each, 1) for each in self.widths[1:])
 
     @property
     def narrowest(self) -> Formula:
-        return where(self.parts > 1, self.widths[1], self.main)
+        return minimum(build.op("&", self.second, -self.second), self.main)
 
     def pieces(self, count: Formula) -> list[Formula]:
         """The width in which the epilogue takes each part, if it takes the main one in so many pieces."""
@@ -115,6 +120,7 @@ class HopperGemm:
     sums: tuple[Sum, ...]
     stores: tuple[TmaStore | None, ...]  # for each equation
     promotes: Formula  # whether each step's sum is added outside the tensor cores
+    tile_counter: Tensor | None  # from which programs may take their tiles, if some take longer than others
 
     @property
     def operands(self) -> list[Operand]:
@@ -134,6 +140,18 @@ class HopperGemm:
     @property
     def in_registers(self) -> list[Operand]:
         return [each for each in self.operands if each.in_registers]
+
+    @property
+    def may_join(self) -> Formula:
+        """Whether one wgmma can take all the parts. Their rows must follow each other, each as wide as the swizzle."""
+        s, g = self.contraction.settings, self.geometry
+        lies_across = (~g.is_first(operand.is_left) & buffer.transposed for buffer, operand in self.buffers.items())
+        has_whole_rows = equal(s.depth * TUNED.bytes, SWIZZLE_BYTES) & ~build.any_of(lies_across)
+        return gpu.joins_tiles & ~self.promotes & (g.parts > 1) & has_whole_rows
+
+    @property
+    def is_joined(self) -> Formula:
+        return FALSE if self.promotes is TRUE else HOPPER.is_joined > 0
 
     @property
     def consumer_registers(self) -> Formula:

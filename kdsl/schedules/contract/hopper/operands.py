@@ -27,7 +27,7 @@ def operands_of(body: Contraction, dot: Dot, prover: Prover) -> tuple[Operand, O
     computed = _needs_registers(dot.left, dot.right), _needs_registers(dot.right, dot.left)
     found = []
     for (factor, own, is_left), in_registers in zip(sides, computed, strict=True):
-        types = _HALVES if any(computed) else _WGMMA_TYPES
+        types = _HALVES if any(computed) else _WGMMA_TYPES | ({"f32"} if dot.is_tf32 else set())
         if in_registers:
             found.append(_from_registers(factor, own, is_left, body, dot, prover))
         elif not types.isdisjoint(element_in_dot(factor.value).choices):
@@ -105,7 +105,7 @@ def scales_of(total: Sum, index: Index) -> list[Load]:
 
 
 def conditions(body: Contraction, total: Sum) -> Iterator[Formula]:
-    """wgmma takes two operands of fp8 or of i8 that are contiguous along K, or two of one 16-bit type."""
+    """wgmma takes two operands of fp8, i8 or tf32 that are contiguous along K, or two of one 16-bit type."""
     dot, operands = total.dot, (total.left, total.right)
     size, values = footprint.widest_operand(dot), [each.factor.value for each in operands]
     names = [type_name(element_in_dot(each)) for each in values]
@@ -114,7 +114,8 @@ def conditions(body: Contraction, total: Sum) -> Iterator[Formula]:
     if any(each.in_registers for each in operands):
         yield is_half | (equal(size, 2) & build.any_of(equal(footprint.operand_bytes(e.factor), 1) for e in operands))
     else:
-        yield is_fp8 if body.block_loops else is_fp8 | is_half | (dot.is_integer & fits_i32(dot))
+        is_tf32 = equal(size, 4) & equal(*names) & dot.is_tf32
+        yield is_fp8 if body.block_loops else is_fp8 | is_half | is_tf32 | (dot.is_integer & fits_i32(dot))
     for operand in operands:
         for buffer in operand.buffers:
             yield TRUE if operand.in_registers else is_half | ~buffer.transposed

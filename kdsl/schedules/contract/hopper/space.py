@@ -2,7 +2,14 @@
 
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.defaults import GROUP, SPLITS, splits_for
-from kdsl.schedules.contract.hopper.model import CONSUMERS, HOPPER, WGMMA_ROWS, HopperGemm
+from kdsl.schedules.contract.hopper.model import (
+    CONSUMERS,
+    HOPPER,
+    STAGING_BUFFERS,
+    SWIZZLE_BYTES,
+    WGMMA_ROWS,
+    HopperGemm,
+)
 from kdsl.schedules.contract.hopper.operands import scales_of
 from kdsl.schedules.contract.model import TUNED, points, spans
 from kdsl.schedules.plan import KnobRange
@@ -24,9 +31,10 @@ from kdsl.semantics.formula import (
 )
 
 SCALED_COLUMNS = 128  # a block-scaled subtile lies within so many, so that it may have one scale for them
-SWIZZLE_BYTES = 128  # of a row in shared memory
-_TILES = (8, 16, 32, 64, 80, 96, 128, 144, 160, 192, 256)
+_TILES = (8, *range(16, 257, 16))
 _PROMOTED_TERMS = 128
+_MOST_FILLED_WAVES = 3  # after more, the last one is too small a part to be worth a compile
+_DRIFTING_STEPS = 32
 _TILE_REGISTERS = 192  # of a consumer's thread, which leave enough for addresses
 _SPARE_BYTES = 3072  # of shared memory, for barriers and layout conversions
 _REDUCING_BYTES = 4096  # likewise, for reductions across warps
@@ -44,7 +52,6 @@ class HopperSpace:
 
     def terms(self) -> dict[Formula, Formula]:
         gemm, body, (s, g), t = self._gemm, self._body, self._variables, TUNED
-        main, rest = g.widths
         piece = g.extents(g.main // s.pieces)
         reduced = (pair for each in body.tile_reductions for pair in zip(each.indices, each.tiles, strict=True))
         blocks = [footprint.likely_length(loop.index, body) for loop in body.block_loops]
@@ -59,8 +66,8 @@ class HopperSpace:
             t.tiles: footprint.tile_count(body, s.rows, s.columns),
             t.steps: blocks[0] if blocks else cdiv(t.length, s.depth),
             s.column_tiles: num_tiles(t.width, s.columns),
-            main: fit(g.second, where(gemm.promotes, minimum(g.second, SCALED_COLUMNS), g.second)),
-            rest: g.second - main,
+            **self._widths(),
+            HOPPER.is_joined: gemm.may_join,
             HOPPER.is_eager: self._fits_eagerly(config.unroll),
             HOPPER.registers: self._registers(),
             t.stage_bytes: self._stage_bytes(),
@@ -68,6 +75,16 @@ class HopperSpace:
             t.result_bytes: self._result_bytes(s.pieces),
             **{tile.hi.children[1]: piece[index in body.columns.members] for index, tile in reduced},
         }
+
+    def _widths(self) -> dict[Formula, Formula]:
+        """Each part is the widest that fits in what the parts before it leave."""
+        _, g = self._variables
+        left, found = g.second, {}
+        for each in g.widths:
+            widest = where(self._gemm.promotes, minimum(left, SCALED_COLUMNS), left)
+            found[each] = where(left > 0, fit(left, widest), 0)
+            left -= each
+        return found
 
     def knobs(self) -> list[KnobRange]:
         body, (s, _), t = self._body, self._variables, TUNED
@@ -81,9 +98,11 @@ class HopperSpace:
             count(s.columns, _TILES, *self._columns()),
             KnobRange(config.swap, self._swaps or ("no", "yes"), where(self._is_swapped(), "yes", "no")),
             KnobRange(config.pingpong, ("no", "yes"), where(self._plays_pingpong(), "yes", "no")),
-            count(s.depth, (64, 128, 256), self._depth()),
+            count(s.depth, (32, 64, 128, 256), self._depth()),
             count(s.split, SPLITS if body.partials else (1,), ONE, *self._splits()),
-            KnobRange(config.grid, ("persistent", "paired"), self._grid()),
+            KnobRange(
+                config.grid, ("persistent", "paired", *["dynamic"] * bool(self._gemm.tile_counter)), self._grid()
+            ),
             count(config.unroll, (1, 2), self._unroll()),
             count(s.pieces, (1, 2, 4), self._pieces()),
             count(s.stages, tuple(range(2, 9)), maximum((HOPPER.room - t.result_bytes) // t.stage_bytes, 2)),
@@ -107,6 +126,7 @@ class HopperSpace:
             _suits_first(g.first) | (g.pingpong & equal(g.first, 64)),
             equal(config.pingpong, "no") | ~gemm.promotes,
             s.stages > config.unroll,
+            gemm.is_joined | equal(build.total(g.widths[:2]), g.second),
             equal(s.resident, 1) | (g.main <= 64),  # no instruction may need more registers than a program starts with
             HOPPER.registers <= where(s.resident > 1, 80, _TILE_REGISTERS + (-16 if gemm.gathers else 16)),
             self._sums() <= self._most_sums(),
@@ -130,22 +150,31 @@ class HopperSpace:
         ]
 
     def _rows(self) -> list[Formula]:
-        """Few rows had better be the second operand, which can cover them with little padding. Each costs a compile."""
+        """Rows had better be the second operand, which can cover them with little padding. Each costs a compile."""
         height = TUNED.height
         powers = [fit(maximum(height, 8), each) for each in (Const(128), where(height > 512, 128, 64), Const(256))]
-        if self._swaps == ("no",) or self._body.block_loops:  # as the second, rows would each load a scale
+        if self._body.block_loops:  # each row loads a scale, so a thread had better have few
+            return [Const(128), where(TUNED.width <= 128, maximum(powers[-1], 128), 128)]
+        if self._swaps == ("no",):
             return [maximum(each, 128) for each in powers]
+        if self._body.owner is not None:  # a segment that is longer than its tile loads the other operand again
+            powers.append(fit(maximum(2 * height, 8), 128))
         if self._gemm.sums[0].left.is_gathered:
             return powers
         if self._swaps:
             return [*powers, *(where(height > 128, each, powers[0]) for each in (160, 192))]
-        return [*powers, _covering(where(height > 256, minimum(cdiv(height, 4), 96), height))]
+        few = _covering(height), where(height > 128, 16 * cdiv(height, 32), powers[0])  # in one tile, or in two
+        many = (where(each > 160, 128, _covering(each)) for each in _filling(height, cdiv(TUNED.width, 128)))
+        return [*powers, *(where(height > 256, *pair) for pair in zip(many, few, strict=True))]
 
     def _columns(self) -> list[Formula]:
         """Narrow tiles are for rescaled products, whose rows would each need a register as the second operand."""
-        widest = minimum(where(self._body.settings.rows > 128, 128, 256), _covering(TUNED.width))
+        rows, t = self._body.settings.rows, TUNED
+        is_tall = (rows > 128) | ((rows > 64) & (rows < 128) & (t.height > 256))
+        widest = minimum(where(is_tall, 128, 256), _covering(t.width))
         narrow = (where(self._gemm.promotes, each, 128) for each in (64, 32))
-        widths = (minimum(each, widest) for each in (*map(Const, (128, 256, 192, 160, 144)), *narrow))
+        filling = (_covering(maximum(each, 128)) for each in _filling(t.width, cdiv(t.height, rows)))
+        widths = (minimum(each, widest) for each in (*map(Const, (128, 256, 192)), *filling, *narrow))
         return [where(self._is_swapped(), maximum(next_power_of_2(each), 128), each) for each in widths]
 
     def _plays_pingpong(self) -> Formula:
@@ -183,14 +212,17 @@ class HopperSpace:
 
     def _grid(self) -> Formula:
         is_crowded = self._body.settings.split * TUNED.tiles > gpu.sms
-        return where(self._fits_in_pairs() & is_crowded, "paired", "persistent")
+        # With a fixed order, uneven tiles that share an operand drift too far apart to find it in L2.
+        drifts = is_crowded & (TUNED.steps >= _DRIFTING_STEPS) & self._body.rows.is_ragged
+        return where(self._fits_in_pairs() & is_crowded, "paired", where(drifts, "dynamic", "persistent"))
 
     def _pieces(self) -> Formula:
-        """The fewest that leave room for five stages, or for as many as any would."""
-        (_, g), t = self._variables, TUNED
+        """The fewest that leave room for five stages, or for all that are of use, or for as many as any would."""
+        (s, g), t = self._variables, TUNED
         whole, halved, quartered = ((HOPPER.room - self._result_bytes(Const(e))) // t.stage_bytes for e in (1, 2, 4))
-        wanted = minimum(quartered, 5)
-        return minimum(where(whole >= wanted, 1, where(halved >= wanted, 2, 4)), maximum(g.main // 32, 1))
+        wanted = minimum(quartered, 5, t.steps + 1)
+        narrowest = where(equal(t.width % 16, 0) | s.swap, 32, 64)  # short rows that split sectors are slow to store
+        return minimum(where(whole >= wanted, 1, where(halved >= wanted, 2, 4)), maximum(g.main // narrowest, 1))
 
     def _unroll(self) -> Formula:
         """Two steps at a time, where one would leave a consumer nothing to do while its wgmmas run."""
@@ -237,7 +269,7 @@ class HopperSpace:
     def _result_bytes(self, pieces: Formula) -> Formula:
         """The shared memory through which results are stored, if the main part has so many pieces."""
         g = self._gemm.geometry
-        lanes = build.total(g.pieces(pieces))
+        lanes = build.total(g.pieces(pieces)[:STAGING_BUFFERS])
         s, loaded = self._body.settings, [type_bytes(each.tensor.element) for each in self._gemm.tile_loads]
         each = footprint.stored_bytes(self._body) + (where(s.swap, maximum(*loaded), 0) if loaded else ZERO)
         return CONSUMERS * WGMMA_ROWS * lanes * each
@@ -251,8 +283,16 @@ def _suits_first(tile: Formula) -> Formula:
     return equal(tile, 128) | equal(tile, 256)
 
 
+def _filling(length: Formula, across: Formula) -> list[Formula]:
+    """The sizes along an axis with which tiles fill as few waves as any can, and one wave more."""
+    across = maximum(TUNED.batches * across, 1)
+    waves = cdiv(across * cdiv(length, _TILES[-1]), gpu.sms)
+    sizes = (cdiv(length, maximum((waves + more) * gpu.sms // across, 1)) for more in (0, 1))
+    return [where(waves > _MOST_FILLED_WAVES, 128, maximum(each, 64)) for each in sizes]
+
+
 def _covering(length: Formula) -> Formula:
-    """The narrowest tile that covers a length, or else the widest."""
+    """The narrowest tile of one part or two that covers a length, or else the widest."""
     power = next_power_of_2(maximum(length, 8))
     two_parts = power // 2 + next_power_of_2(maximum(length - power // 2, 16))
-    return minimum(where(power > 64, two_parts, power), 256)
+    return minimum(where(power > 64, two_parts, power), _TILES[-1])
