@@ -167,18 +167,24 @@ class _FirstAtMax(Accumulator):
 
 
 class _OnlineSoftmax(Accumulator):
-    """A score's running maximum, with all the sums of its exponentials, which are rescaled as that grows."""
+    """A score's running maximum, with all the sums of its exponentials, which are rescaled as that grows.
+
+    Down columns each lane has its own maximum, since other warps may have the other lanes.
+    """
 
     def __init__(self, scope: Scope, node: Reduce, sums: list[Reduce]) -> None:
         self.node, self._sums = node, [Accumulator(scope, each) for each in sums]
-        row_max = scope.builder.variable("row_max", start(node, block_shape(scope, node.reach)))
+        self._by_lane = scope.launch.body is None and scope.launch.tiling.contiguous.isdisjoint(node.indices)
+        shape = block_shape(scope, node.reach.union(node.indices if self._by_lane else ()))
+        row_max = scope.builder.variable("row_max", start(node, shape))
         self.carries = [row_max, *(each.carries[0] for each in self._sums)]
 
     def update(self, scope: Scope) -> None:
         row_max, node, builder = self.carries[0], self.node, scope.builder
         score = ops.named("score", masked_body(scope, node), scope.comment(node))
         rescale, p = builder.declare("rescale", row_max.value.type), builder.declare("p", score.type)
-        step = ops.call(Type(), "kl.online_softmax", row_max, across(node, score, _dimensions(scope, node)), score)
+        tile_max = score if self._by_lane else across(node, score, _dimensions(scope, node))
+        step = ops.call(Type(), "kl.online_softmax", row_max, tile_max, score)
         builder.assign((row_max, rescale, p), step)
         for each in self._sums:
             (acc,), value = each.carries, each.node.value
@@ -187,7 +193,16 @@ class _OnlineSoftmax(Accumulator):
             builder.assign(acc, acc * rescale + term)
 
     def finish(self, scope: Scope) -> None:
-        scope.define(self.node, self.carries[0])
+        row_max = self.carries[0].value
+        if self._by_lane:
+            lanes, row_max = (
+                row_max,
+                scope.builder.let("greatest", across(self.node, row_max, _dimensions(scope, self.node))),
+            )
+            rescale = scope.builder.let("rescale", ops.call(lanes.type, "kl.rescaling", lanes, row_max))
+            for (acc,) in (each.carries for each in self._sums):
+                scope.builder.assign(acc, acc * rescale)
+        scope.define(self.node, row_max)
         for each in self._sums:
             each.finish(scope)
 

@@ -103,6 +103,12 @@ def online_softmax(row_max: tl.tensor, tile_max: tl.tensor, score: tl.tensor) ->
 
 
 @triton.jit
+def rescaling(maxima: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """The factors that bring sums of exponentials in line with the greatest of their maxima."""
+    return online_softmax(maxima, row_max, maxima)[1]
+
+
+@triton.jit
 def add_exponentials(maxima: tl.tensor, totals: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Takes in a tile along its last axis. With a maximum for each run of four elements, no warp waits."""
     LAST: tl.constexpr = len(maxima.shape) - 1
