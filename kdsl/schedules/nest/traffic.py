@@ -11,11 +11,12 @@ from kdsl.schedules.plan import Fusion, Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import ONE, Expr, Index, Load, Tensor, cached_on_node, loads_in
+from kdsl.semantics.expr import ONE, Const, Expr, Index, Load, Tensor, cached_on_node, loads_in
 from kdsl.semantics.formula import Formula, equal, host_call, largest, maximum, minimum, type_bytes, where
 from kdsl.semantics.polynomial import polynomial
 
 _NEARBY = 4  # lanes such as `i // 2` or `2 * i` count as a run of this fraction of their tile
+_SHORT_ROWS, _TINY_TABLE = tuple(map(Const, range(2, 9))), 32  # in elements
 
 
 def if_present(tensor: Tensor, amount: Formula) -> Formula:
@@ -74,9 +75,20 @@ def run_bytes(access: Load, launch: Launch) -> Formula:
         each for each in access.subscripts[-1:] if len(access.subscripts) - 1 not in steps and not loads_in(each)
     ):
         runs += [tile_fill(index, launch) / _NEARBY for index in launch.tiling.dimensions if index in last.axes]
+    runs += _nearby_runs(access, steps, launch)
     if access in clamped_loads(launch.fusion, launch.tiling):  # its lanes are near enough to share their sectors
         runs += [tile_fill(index, launch) for index in launch.tiling.contiguous if index in access.reach]
     return maximum(1, *runs) * type_bytes(tensor.element)
+
+
+def _nearby_runs(access: Load, steps: dict[int, Index], launch: Launch) -> Iterator[Formula]:
+    """Lanes that share their sectors though they are no neighbours: a component of short rows, or a tiny table."""
+    *_, last = (ONE, *access.subscripts)
+    rank, tensor = len(access.subscripts), access.tensor
+    if isinstance(last, Const) and rank > 1 and tensor.shape[-1] in _SHORT_ROWS and rank - 2 in steps:
+        yield tile_fill(steps[rank - 2], launch) / tensor.shape[-1]
+    elif rank == 1 and loads_in(last) and isinstance(size := tensor.shape[0], Const) and size.value <= _TINY_TABLE:
+        yield tile_elements(access, launch)
 
 
 def runs_along_last(access: Load, launch: Launch) -> bool:

@@ -7,6 +7,7 @@ from kdsl.analysis.subscripts import every_element
 from kdsl.schedules.nest import splits
 from kdsl.schedules.nest.alignment import is_contiguous
 from kdsl.schedules.nest.blocking import blocked
+from kdsl.schedules.nest.components import by_components
 from kdsl.schedules.nest.extents import grid_rows
 from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
@@ -55,7 +56,7 @@ class Arrangement:
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
-    equations = with_shared_runs(equations, rewriter)
+    equations = with_shared_runs(by_components(equations, rewriter), rewriter)
     offered = _race_free(_candidates(equations, rewriter), rewriter)
     if any(each.name in ("tiled", "looped") for each in offered):
         offered = _with_flat_forms(equations, offered, rewriter)

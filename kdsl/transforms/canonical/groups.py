@@ -9,7 +9,7 @@ from dataclasses import replace
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.subscripts import as_division, count_blocks, linear_in
 from kdsl.semantics.build import refolded
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
+from kdsl.semantics.expr import F32, TRUE, ZERO, Const, Expr, Index, Reduce, loads_in, reducers_in, reduces, walk
 from kdsl.semantics.kernel import Equation, expressions_of, map_equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.canonical.binders import substituted
@@ -67,8 +67,20 @@ def in_blocks(
     return map_equation(parted, lambda part: rewriter.substitute(part, {index: member.hi * block + member}))
 
 
+def _is_resampled(equations: Equations, group: Index, member: Index, subscript: Expr) -> bool:
+    """Whether a lone map fills runs too short for a tile's side, from floats that lie apart."""
+    equation, *others = equations
+    is_short = isinstance(member.hi, Const) and int(member.hi.value) <= _FEWEST_MEMBERS
+    *outer, last = equation.subscripts or (ZERO,)
+    is_elsewhere = subscript is not last or any(each.axes & {group, member} for each in outer)
+    if others or reduces(equation.value) or not is_short or is_elsewhere:
+        return False
+    places = (each for load in loads_in(equation.value) if load.types == F32 for each in load.subscripts)
+    return any(member in each.axes and group not in each.axes for each in places)
+
+
 def _joined(equations: Equations, group: Index, member: Index, subscript: Expr, rewriter: Rewriter) -> Equations | None:
-    """The equations with one index for the two, if the member is used only in their position in the whole."""
+    """The equations with one index for the two, if the member is used only in their position, or a map resamples."""
     run, nodes = member.hi, list(walk(*expressions_of(equations)))
     slopes = [linear_in(subscript, each) for each in (group, member)]
     if [each and each[0] for each in slopes] != [polynomial(run), polynomial(Const(1))]:
@@ -87,12 +99,17 @@ def _joined(equations: Equations, group: Index, member: Index, subscript: Expr, 
     if whole in nodes:
         return None
 
-    def join(equation: Equation) -> Equation:
+    def join(equation: Equation, position: Expr) -> Equation:
         indices = tuple(whole if each is member else each for each in equation.indices if each is not group)
-        return substituted(replace(equation, indices=indices), {member: whole - run * group}, rewriter)
+        return substituted(replace(equation, indices=indices), {member: position}, rewriter)
 
-    joined = tuple(map(join, equations))
+    joined = tuple(join(each, whole - run * group) for each in equations)
     sums = (polynomial(node).atoms for node in walk(*expressions_of(joined), *(e.destination for e in joined)))
     if any({whole, group} <= atoms for atoms in sums):
-        return None
+        if not _is_resampled(equations, group, member, subscript):
+            return None
+        joined = tuple(
+            replace(join(old, whole % run), subscripts=new.subscripts)
+            for old, new in zip(equations, joined, strict=True)
+        )
     return tuple(substituted(each, {group: whole // run}, rewriter) for each in joined)
