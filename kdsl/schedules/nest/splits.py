@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from kdsl.schedules.nest.fusion import fuse_equations, unsplit_reducers
+from kdsl.schedules.nest.rounds import distributed
 from kdsl.schedules.nest.taps import sums_windows
 from kdsl.schedules.plan import Fusion, Scratch, Strided, is_part, knob_for, part_of, strided
 from kdsl.semantics.expr import Expr, Index, Reduce, axes_in_order, loads_in, rewrite, walk
@@ -50,7 +51,7 @@ def _names(indices: Iterable[Index]) -> frozenset[str]:
 
 def in_rounds(equations: Equations, stored: Partials, rewriter: Rewriter, grouped: bool = False) -> list[Fusion]:
     """Each round of reducers that need only earlier rounds is a launch, and the equations are then a map."""
-    equations = rewriter.apply(equations, lambda node: to_one_pass(node, rewriter.prover))
+    equations = rewriter.apply(equations, lambda node: to_one_pass(distributed(node, rewriter.prover), rewriter.prover))
     partials, totals = stored.parts, stored.totals
     fusions: list[Fusion] = []
     has_others = not all(map(_is_convolution, unsplit_reducers(equations)))
