@@ -7,7 +7,7 @@ from kdsl.schedules.nest.taps import resamples_rows
 from kdsl.schedules.plan import Launch
 from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, Tensor, loads_in
 from kdsl.semantics.formula import Formula, equal, host_call, where
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.transforms.flattening import Flat, Run, indices_along, length_of, place_of
@@ -29,6 +29,19 @@ def common_multiple(numbers: Iterable[Formula]) -> Formula:
 def lanes_along(subscript: Expr, launch: Launch) -> Index | None:
     """The innermost tiled index in which the subscript has unit stride."""
     return next((i for i in launch.tiling.dimensions if i in subscript.axes and steps_by_one(subscript, i)), None)
+
+
+def is_scattered(access: Load, launch: Launch) -> bool:
+    """Whether a loop nest's tile has no neighbours along its rows, as in a gather, a scatter or one component."""
+    if launch.body is not None or not 0 < len(access.subscripts) == len(access.tensor.shape):
+        return False
+    last, dimensions = access.subscripts[-1], {launch.tiling.dimensions.get(each) for each in access.reach} - {None}
+    if len(dimensions) < 2 or launch.tiling.rank - 1 not in dimensions or access.tensor.optional:
+        return False
+    if isinstance(last, Const):
+        return last is not ZERO or access.tensor.shape[-1] is not ONE
+    is_added_to = any(each.accumulates and each.destination is access for each in launch.fusion.equations)
+    return (is_added_to or bool(loads_in(last, skipping=last.axes))) and lanes_along(last, launch) is None
 
 
 def row_accesses(launch: Launch) -> dict[Load, Index]:

@@ -25,8 +25,9 @@ _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a 
 _SHARING_ROWS = 16
 _PLACES = 128  # one for each thread of four warps
 _LONG_TILES, _LONG_HEAVY_TILES = (8192, 16384, 32768), (4096, 8192)
-_EASY_ROW, _LONGEST_HELD_ROW = 8192, 16384
+_EASY_ROW, _LONGEST_HELD_ROW, _LARGEST_HELD_PLANE = 8192, 16384, 32768
 _SHORT_COLUMN, _LONGEST_UNSPLIT_COLUMN, _LONGEST_HELD_COLUMN = 16, 128, 512
+_FEWEST_STEPS = 3  # of a loop whose loads are to be pipelined
 _LIBRARY_FUNCTION = 20  # the fewest instructions that one takes
 _FEW_LOADS, _FEW_INSTRUCTIONS = 3, 24  # for each element
 
@@ -88,12 +89,23 @@ def _budget(fusion: Fusion, tiling: Tiling) -> Formula:
     if fusion.purpose == "segments":  # each lane has an address and a mask of its own
         return gpu.tile // 2
     if fusion.has_loops and not taps_of(fusion):
-        return gpu.tile if _is_heavy(fusion, tiling) else 2 * gpu.tile
+        usual = gpu.tile if _is_heavy(fusion, tiling) else 2 * gpu.tile
+        if not _keeps_column_sums(fusion, tiling):
+            return usual
+        work = largest(likely_points(each, fusion) for each in tiling.footprints)
+        return minimum(usual, work // (2 * gpu.sms * _FEWEST_STEPS))
     if gathers_windows(fusion) and not resamples_rows(fusion):  # with two vectors a thread, its taps spill
         return Const(_SMALL_TILE)
     work = likely_points(dict.fromkeys((*grid_rows(fusion), *tiling.footprints[0])), fusion)
     usual = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
+    if _goes_by_planes(fusion) and len(taps_of(fusion)) > 1 and not gathers_windows(fusion):
+        return usual // 2  # each plane has all the loads of its window in registers
     return usual // _accumulators(fusion) if taps_of(fusion) else usual
+
+
+def _keeps_column_sums(fusion: Fusion, tiling: Tiling) -> bool:
+    """Whether each program holds whole rows, and loops over its share of them."""
+    return fusion.purpose == "partials" and any(not is_part(each) for each in fusion.held & tiling.contiguous)
 
 
 def _is_heavy(fusion: Fusion, tiling: Tiling) -> bool:
@@ -128,13 +140,17 @@ def _along_memory(
     room: Formula, index: Index, later: list[Index], fusion: Fusion, tiling: Tiling
 ) -> tuple[Formula, ...]:
     narrow, medium, length = minimum(room, _NARROW), minimum(room, _MEDIUM), likely_points([index], fusion)
-    if tiling.contiguous.intersection(later):  # a transpose
-        return narrow, where(_is_wasteful(length, narrow), minimum(room, _snug(length)), narrow)
+    if any(index in each.reach and tiling.contiguous.intersection(later, each.reach) for each in fusion.accesses):
+        return narrow, where(_is_wasteful(length, narrow), minimum(room, _snug(length)), narrow)  # a transpose
+    if tiling.contiguous.intersection(later):  # work on all pairs, whose loads a tile's rows and its columns share
+        return medium, narrow, minimum(room, _snug(length))
     if (column := column_length(fusion, tiling)) is not None and not taps_of(fusion):
         if not fusion.has_loops:
             return maximum(room, MERGE_WIDTH), maximum(room, _NARROW), where(column <= MOST_POINTS, gpu.tile // 2, room)
         return where(column > _SHORT_COLUMN, medium, minimum(room, gpu.tile // 2)), narrow, minimum(room, gpu.tile)
     is_wasteful = _is_wasteful(length, room)
+    if index not in fusion.grid and any(len(tiling.contiguous.intersection(each)) > 1 for each in tiling.footprints):
+        room = where(is_wasteful, minimum(room, _snug(length)), room)  # each idle lane would work on all its pairs
     snug = (where(is_wasteful, minimum(room, _snug(length)), room),) if later else ()
     if any(_is_shared(index, other, fusion) for other in later if other in fusion.grid) and _has_many_loads(fusion):
         return room, medium, narrow if index in fusion.grid else minimum(room, _SHARING_ROWS), *snug
@@ -158,6 +174,9 @@ def _across_memory(
         others = extents.likely_tiles((each for each in grid_rows(fusion) if each is not index), fusion, tiles)
         room, small = (minimum(each, build.length(index) * others // (2 * gpu.sms)) for each in (room, small))
     limits = [room, small] if fusion.reducers else [room]
+    writes_rows = any(fusion.held.intersection(each.indices) for each in fusion.equations)
+    if writes_rows and not fusion.has_loops and not later:  # the programs of short ones could not start fast enough
+        limits.append(where(room > 1, 2 * room, room))
     if any(_is_shared(index, other, fusion) for other in later):
         limits.append(room // _SHARING_ROWS)
     elif any(index not in load.reach and not load.reach.isdisjoint(tiles) for load in fusion.loads) and _has_many_loads(
@@ -204,6 +223,11 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
         return (fit(32, maximum(ELEMENTS // 256, minimum(ELEMENTS // 64, 4))),)
     if any(taps_of(each.fusion) for each in launches):  # an unrolled loop has the loads of all its steps in registers
         return usual, maximum(usual, fit(16, ELEMENTS // 256))
+    if _keeps_column_sums(fusion, launch.tiling):
+        # Triton would give the tile the layout of a row that has an element or two for each thread.
+        row = build.product(launch.tiles[each] for each in fusion.held & launch.tiling.contiguous)
+        least = where(row <= _MEDIUM, fit(32, 2 * row // gpu.warp_size), 1)
+        usual, fewer = maximum(usual, least), maximum(fewer, least)
     if fusion.has_loops:
         peeling = launch.peeling
         if peeling and any(peeling.index in each.reach and each not in peeling.accesses for each in fusion.loads):
@@ -213,7 +237,7 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
         return usual, fit(16, ELEMENTS // 512), fewer
     if not _is_light(launch):
         if (column := column_length(fusion, launch.tiling)) is None:
-            return (usual,)
+            return (usual, where(gpu.tile // 2 >= ELEMENTS, fewer, usual)) if fusion.reducers else (usual,)
         # A thread that has all of a short column for its vector reduces it alone.
         return (where((ELEMENTS >= _EASY_ROW) | (column <= MOST_POINTS), fewer, usual),)
     fewest = fit(32, ELEMENTS // 2048)
@@ -261,6 +285,8 @@ def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
             return FALSE
         case "row" if (column := column_length(last.fusion, last.tiling)) is not None:
             return column <= _LONGEST_HELD_COLUMN
+        case "row" if len(last.fusion.held) > 1:  # its loops would be nested, and so not pipelined
+            return held <= _LARGEST_HELD_PLANE
         case "row" | "tokens_row" | "columns":
             return held <= _LONGEST_HELD_ROW
         case "blocked":

@@ -16,7 +16,7 @@ from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import THREADS, Fusion, KnobRange, Launch, Strided, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor
+from kdsl.semantics.expr import ONE, Const, Index, Knob, Tensor, loads_in
 from kdsl.semantics.formula import (
     Formula,
     config,
@@ -41,6 +41,7 @@ _LARGEST_TILE = 65536  # beyond this a compile takes minutes, and the result liv
 _SMALLEST_USEFUL_TILE = 64
 _RESIDENT = 32768  # about as many as an SM's registers hold
 _FILLS_AN_SM = 8192  # a row whose program, with its column sums, takes most of those
+_MANY_PARTS = 128
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
 OVERLAP_IS_LEGAL = gpu.pdl | equal(config.overlap, "none")
@@ -130,7 +131,7 @@ class _Space:
                 self.lengths.setdefault(knob, []).append(likely_points([index], fusion))
         if fusion.is_merge:
             if tiling.contiguous - fusion.held:
-                self.counts.setdefault(config.merge, KnobRange(config.merge, _MERGE_WIDTHS, Const(MERGE_WIDTH)))
+                self.counts.setdefault(config.merge, KnobRange(config.merge, _MERGE_WIDTHS, self._merge_width(fusion)))
             return Launch(fusion, tiling, tiles, fit(8, largest(footprints(tiling, tiles)) // 512))
         self.add_splits(fusion, tiles)
         obeyed = {"cache"} | ({"stages"} if fusion.has_loops else set())
@@ -139,14 +140,26 @@ class _Space:
         launch = Launch(fusion, tiling, tiles, config.warps, frozenset(obeyed))
         return replace(launch, peeling=find_peeling(launch))
 
+    def _merge_width(self, merge: Fusion) -> Formula:
+        """Column sums have many parts and few columns, so narrower tiles reach more SMs."""
+        parts = build.product(index.hi for index in merge.indices if is_part(index))
+        return where(parts >= _MANY_PARTS, MERGE_WIDTH // 2, MERGE_WIDTH) if self.splits_batch else Const(MERGE_WIDTH)
+
     def add_splits(self, fusion: Fusion, tiles: Tiles) -> None:
         factors = [likely_tiles(extents.grid_rows(fusion), fusion, tiles)]
         # A program that holds whole rows leaves a large partial result, so there should be few of them.
         held = [tiles[index] for index in fusion.indices if index in fusion.held and not is_part(index)]
         wanted = (where(build.product(held) >= _FILLS_AN_SM, 1, 2) if held else 4) * gpu.sms
-        for index in extents.split_loops(fusion):
+        loops = extents.split_loops(fusion)
+        # An inner loop of a few steps is split whole. It is then no loop, and the one around it is pipelined.
+        inner = likely_tiles(loops[1:][-1:], fusion, tiles)
+        ahead = where(equal(inner, 2) | equal(inner, 4), inner, 1) if loops[1:] else ONE
+        for index in loops:
             knob, count = split_knob(index), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
+            share = formula.maximum(share, ahead) if index is loops[-1] else share // ahead
+            if self.splits_batch and len(loops) == 1:  # the partial result of a single row is larger than the row
+                share = minimum(share, formula.maximum(count // 2, gpu.sms))
             self.split_limits.setdefault(knob, count)
             others = (
                 (fit(count, minimum(share, gpu.sms) if self.splits_batch else 4 * share),) if len(factors) == 1 else ()
@@ -158,7 +171,8 @@ class _Space:
     def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:
         loads = max(1, *(len(extents.largest_loads(launch.fusion)) for launch in launches))
         first, (warps, *other_warps) = launches[0], warp_counts(launches)
-        is_gather = max(map(traffic.dependent_loads, extents.largest_loads(first.fusion)), default=0) > 1
+        subscripts = (each for load in extents.largest_loads(first.fusion) for each in load.subscripts)
+        is_gather = first.fusion.purpose == "segments" or any(loads_in(each, skipping=each.axes) for each in subscripts)
         fits = _PREFETCH_BYTES // (8 * loads) >= ELEMENTS
         if self.splits_batch:  # its few programs have an SM's shared memory to themselves
             row_bytes = build.total(type_bytes(each.tensor.element) for each in extents.largest_loads(first.fusion))
@@ -167,7 +181,7 @@ class _Space:
         if first.peeling:  # pipelined, the masks of its ends would take most of the registers
             stages = where(first.peeling.vector > 1, 1, stages)
         is_column = extents.column_length(first.fusion, first.tiling) is not None
-        others = (ONE,) if is_column and stages is not ONE else ()
+        others = (ONE,) if is_column and stages is not ONE and first.fusion.purpose != "partials" else ()
         optional = (
             KnobRange(config.stages, (1, 2, 3, 4), stages, alternatives=others),
             KnobRange(config.cache, ("default", "stream", "bypass"), _cache_policy(launches)),
@@ -220,7 +234,15 @@ def _crowds(first: Launch) -> Formula:
     programs = likely_tiles(first.fusion.grid, first.fusion, first.tiles)
     elements = programs * largest(footprints(first.tiling, {i: extents.covered_lanes(i, first) for i in first.tiles}))
     steps = largest(extents.loop_steps(loop.index, first) for loop in build_nest(first.fusion).loops)
-    return ((elements > _RESIDENT // 2 * gpu.sms) | (steps > 2)) & (elements <= _RESIDENT * gpu.sms)
+    is_large = elements > _RESIDENT // 2 * gpu.sms
+    return is_large if _reduces_in_place(first.fusion) else (is_large | (steps > 2)) & (elements <= _RESIDENT * gpu.sms)
+
+
+def _reduces_in_place(fusion: Fusion) -> bool:
+    """Its rows stay in L2 until they are overwritten, so it gains nothing by evicting them or by fetching more."""
+    return (
+        bool(fusion.reducers) and not fusion.has_loops and all(each.target.role == "inout" for each in fusion.equations)
+    )
 
 
 def _cache_policy(launches: list[Launch]) -> Formula:

@@ -20,7 +20,9 @@ def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     whole = [each for each in fusion.accesses if not any(map(is_part, each.axes))]  # partial results matter less
     depths = _depths(fusion.accesses) | _depths(whole) | {index: -1 for index in fusion.grid if is_part(index)}
     if resamples_rows(fusion):  # the lanes go along the rows that are written, wherever those that are read lie
-        depths |= _depths([each.destination for each in fusion.equations])
+        scatters = any(each.accumulates for each in fusion.equations)  # then along those that are read as they lie
+        direct = [each for each in fusion.loads if scatters and all(isinstance(at, Index) for at in each.subscripts)]
+        depths |= _depths([*(each.destination for each in fusion.equations), *direct])
     depths |= {index: depths[index] + 0.25 for index in taps_of(fusion) if index in depths}
     order = sorted(fusion.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))

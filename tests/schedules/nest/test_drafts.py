@@ -25,15 +25,18 @@ def default_of(name):
     return next(estimate_workloads(plan_kernel(kernel), kernel.cases, H100))
 
 
+def check(trial, device, pinned):
+    config = configs.with_defaults(configs.variant_of(pinned, trial.built.variants), pinned, trial.binding.known)
+    with watched(device):
+        assert fault_of(trial, config) is None
+
+
 @pytest.mark.parametrize("name", [each.name for each in PROGRAM.kernels])
 def test_the_default_is_near_the_roofline_and_its_variant_is_right(build, device, name):
     assert default_of(name).share > 0.25
     kernel = PROGRAM.kernel(name)
     trial = build(TEXT).trial(name, on(device, reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0])))
-    pinned = {knob: value for knob, value in default_of(name).config.items() if knob.startswith("variant")}
-    config = configs.with_defaults(configs.variant_of(pinned, trial.built.variants), pinned, trial.binding.known)
-    with watched(device):
-        assert fault_of(trial, config) is None
+    check(trial, device, {knob: value for knob, value in default_of(name).config.items() if knob.startswith("variant")})
 
 
 @pytest.mark.parametrize("name", ["sparse_product", "edge_softmax"])
@@ -45,10 +48,19 @@ def test_a_program_takes_several_short_segments_of_uneven_lengths(build, device,
         "edge_softmax": {"s": torch.randn(21, 3)},
     }
     trial = build(TEXT).trial(name, on(device, inputs[name] | {"rows": rows}))
-    variant = configs.variant_of({"variant": "segments"}, trial.built.variants)
-    pinned = {"variant": "segments"} | {each.name: 4 for each in variant.knobs if each.name.startswith("tile.")}
-    with watched(device):
-        assert fault_of(trial, configs.with_defaults(variant, pinned, trial.binding.known)) is None
+    check(trial, device, {"variant": "segments", "tile.e": 4, "tile.m" if name == "sparse_product" else "tile.n": 4})
+
+
+def test_a_sum_that_is_linear_in_another_shares_its_pass():
+    launches = default_of("centred_gradient").variant.launches
+    assert [each.fusion.purpose for each in launches].count("partials") == 1
+
+
+def test_each_lane_of_a_softmax_down_columns_may_have_only_infinities(build, device):
+    cost = torch.randn(11, 5).bfloat16()
+    cost[:, 0], cost[1::4, 1], cost[:8, 2] = torch.inf, torch.inf, torch.inf
+    trial = build(TEXT).trial("soft_argmin", on(device, {"cost": cost}))
+    check(trial, device, {"variant": "looped", "tile.d": 4})
 
 
 def test_max_pooling_saves_its_picks_and_gives_a_tie_to_the_first(build, device):
