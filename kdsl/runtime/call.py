@@ -34,9 +34,9 @@ class _Shared:
         self.scratch_slots = [None] * (len(program.tensors) - len(signature.tensors))
         self.cleared = [slots[name] for name in program.cleared]
         self.defaults = [(slots[name], name) for name in binding.defaults]
-        self.integers = [
-            (slots[s.name], s.name, _INTEGER_LIMITS[s.type]) for s in signature.scalars if s.type in _INTEGER_LIMITS
-        ]
+        self.supplied = [slots[name] for name in binding.supplied]
+        present = (s for s in signature.scalars if s.default is not None or s.name not in binding.defaults)
+        self.integers = [(slots[s.name], s.name, _INTEGER_LIMITS[s.type]) for s in present if s.type in _INTEGER_LIMITS]
         self.written = _written(signature, binding)
         launchers = _launchers(program.steps, binding.device)
         self.launches = [(each, _picker(step, slots)) for each, step in zip(launchers, program.steps, strict=True)]
@@ -77,12 +77,14 @@ class Call:
             with torch.cuda.device(index):
                 return self(passed, scalars)
         tensors: list[Any] = [*passed, *shared.scratch_slots]
+        args: list[Any] = [*tensors, *scalars]
+        for at in shared.supplied:
+            args[at] = args[at].data_ptr()
         for at, allocate in self._fresh:
-            tensors[at] = allocate()
-        args: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            tensors[at] = tensor = allocate()
+            args[at] = tensor.data_ptr()
         for at, whole, offset in self._parts:
             args[at] = args[whole] + offset
-        args += scalars
         for at, name in shared.defaults:
             args[at] = self.defaults[name]
         for at, name, limit in shared.integers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -99,15 +100,15 @@ def _expanding(launch: Launcher, args: Sequence[Any], expander: Callable[[Box], 
     first = next((at for at, arg in enumerate(args) if isinstance(arg, Box)), None)
     if first is None:
         return launch
-    expanders = [
-        (functools.lru_cache(_REMEMBERED_VIEWS)(expander(box)), box.pointer, at) if box else (None, 0, at)
-        for at, box in enumerate(args[first:], first)
-    ]
+    remembered = functools.lru_cache(_REMEMBERED_VIEWS)
+    expanders = [remembered(expander(box)) if box else lambda *_: (None,) for box in args[first:]]
+    addresses_of = operator.itemgetter(*(box.pointer if box else 0 for box in args[first:]), 0)  # always a tuple
+
+    @remembered  # a warm call takes one look-up, and a new size still finds its weights' descriptor
+    def expand_all(addresses: tuple[int, ...], views: tuple[View, ...]) -> tuple[Any, ...]:
+        return sum(map(operator.call, expanders, addresses, views), ())
 
     def with_boxes(programs: int, stream: int, passed: tuple[Any, ...]) -> None:
-        expanded = passed[:first]
-        for expand, pointer, at in expanders:
-            expanded += expand(passed[pointer], passed[at]) if expand else (None,)
-        launch(programs, stream, expanded)
+        launch(programs, stream, passed[:first] + expand_all(addresses_of(passed), passed[first:]))
 
     return with_boxes
