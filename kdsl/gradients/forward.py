@@ -134,9 +134,11 @@ def tensors_in(equations: Iterable[Equation]) -> list[Tensor]:
 
 
 def _is_max_pooling(node: Reduce) -> bool:
-    """Its windows overlap, so the backward would search each one again for every element that it covers."""
-    is_plain = isinstance(node.body, Load) and all(each.is_rectangular for each in node.indices)
-    return node.kind in ("max", "min") and is_plain and slides_a_window(node)
+    """Its backward would search each window again for every element that it covers."""
+    if node.kind not in ("max", "min") or not isinstance(node.body, Load):
+        return False
+    windows = [each for each in node.body.subscripts if each.axes & node.axes and not each.axes <= node.axes]
+    return all(each.is_rectangular for each in node.indices) and (len(windows) > 1 or slides_a_window(node))
 
 
 def place_in_window(pool: Reduce) -> Expr:

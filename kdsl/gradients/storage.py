@@ -110,7 +110,7 @@ class Storage:
         if not isinstance(node, Reduce) or self._forward.is_as_large_as_scores(node) or self._is_a_threshold(node):
             return False
         is_costly = node.kind == "logsumexp" or isinstance(node, Selection) or self._forward.has_dot(node)
-        is_costly |= sums_windows(node)
+        is_costly |= sums_windows(node) or (node.kind == "mean" and len(node.indices) > 1 and bool(node.axes))
         return (is_costly and node.types == F32) or node in self._forward.picks
 
     def _is_a_threshold(self, node: Reduce) -> bool:

@@ -13,16 +13,17 @@ from kdsl.lowering.casts import widened
 from kdsl.lowering.parameters import constant, element_type, pointer, presence, stride
 from kdsl.lowering.scope import PeeledTile, Scope
 from kdsl.schedules.bounds.checks import UnclampedLoad
-from kdsl.schedules.nest.alignment import hinted_multiple, row_accesses, row_bounds
+from kdsl.schedules.nest.alignment import hinted_multiple, is_scattered, row_accesses, row_bounds
 from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import GluonStream, LatentStream, PortableStream
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Const, Expr, Index, Load, Op
-from kdsl.semantics.formula import config, equal, where
+from kdsl.semantics.formula import config, equal, gpu, where
 from kdsl.transforms.flattening import Flat
 
 _NEIGHBOURS = {"+": "next", "-": "previous"}
 _EVICT = constant("EVICT", where(equal(config.cache, "default"), "", "evict_first"))
+_RUN = constant("CLAIMED_RUN", where(gpu.capability > 0, 2, 1))  # AMD's passes take pointers apart, and their hints
 
 
 def access(
@@ -48,7 +49,21 @@ def access(
     elif place in scope.aligned_rows and len(offsets) > 1:
         offsets = _aligned(scope, place, row_offset(scope, place), offsets[-1])
     pointers = scope.spanning(sum(offsets, pointer(tensor, exists)), indices)
-    return ops.hinted(f"{name}_ptrs", pointers), ops.hinted(f"{name}_mask", scope.mask(indices, checks))
+    pointers = ops.hinted(f"{name}_ptrs", pointers)
+    return along_rows(pointers) if is_scattered(place, scope.launch) else pointers, ops.hinted(
+        f"{name}_mask", scope.mask(indices, checks)
+    )
+
+
+def along_rows(pointers: Value) -> Value:
+    """Where no axis is contiguous, Triton 3.6 lays a warp's threads along the first, and no load is coalesced.
+
+    So it is told of runs along the last. Told too that they are aligned only to a byte, it still loads one by one.
+    """
+    ones = (1,) * len(pointers.shape)
+    unaligned = ops.call(pointers.type, "tl.multiple_of", pointers, ones)
+    hinted = ops.call(pointers.type, "tl.max_contiguous", unaligned, (*ones[1:], _RUN))
+    return ops.choose(pointers.shape[-1] > 1, hinted, pointers)  # a tile of one becomes a scalar, which the hints break
 
 
 def _offset(scope: Scope, place: Load, dimension: int) -> Value:
