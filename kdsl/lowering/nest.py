@@ -22,6 +22,7 @@ from kdsl.schedules.plan import BoundsCheck, Launch, Strided
 from kdsl.semantics import expr
 from kdsl.semantics.expr import Expr, Index, Load, Reduce, reduces
 from kdsl.semantics.formula import config, equal, gpu, where
+from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.limits import MOST_LOOPS
 from kdsl.transforms.loaded_bounds import may_be_any
 from kdsl.transforms.segments import offsets_of
@@ -32,7 +33,6 @@ _RESIDENT_WARPS = 64  # of an SM
 
 def lower_nest(scope: Scope, _: None) -> None:
     launch = scope.launch
-    scope.rule = functools.partial(windows.lower_gather, scope.rule)
     if clamped := clamped_loads(launch.fusion, launch.tiling):
         scope.rule = functools.partial(windows.lower_clamped, clamped, scope.rule)
     if found := find_pairs(launch.fusion.loads, launch.tiling, scope.plan.prover):
@@ -99,11 +99,13 @@ def _may_start_early(scope: Scope, program: Value) -> Value:
 
 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
+    guards = guards_in(scope.launch.fusion.equations)
+
     def prefetch(loads: list[Load]) -> None:
         for load in latency.worth_prefetching(loads, scope.launch):
             pointers, mask = memory.access(tiles.by_sectors(scope, load), load)
             is_first = (positions[index].eq(0) for index in latency.rows_that_share(load, scope.launch))
-            with scope.builder.only_if(presence(load.tensor)):
+            with scope.builder.only_if(ops.both(presence(load.tensor), scope(static_part(guards.get(load, ()))))):
                 scope.builder.call("kl.prefetch", pointers, ops.all_of((mask, *is_first)))
 
     prefetch(latency.direct_loads(block, scope.launch.fusion))
@@ -154,7 +156,11 @@ def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bo
     is_relative = offsets_of(index) is not None and _is_tile(scope, index.lo)
     bounds = _share(scope, index, *(_longest(scope, loop, hi - lo) if is_relative else _range(scope, loop, lo, hi)))
     scope.builder.pin(lo, hi, *bounds)
-    stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
+    stages = (
+        _stages(launch)
+        if "stages" in launch.knobs and all(isinstance(each.index, Strided) for each in loop.body.loops)
+        else None
+    )
     unroll, is_whole = None, FALSE
     if (steps := unrolled_steps(index, launch)) is not None:
         unroll = constant(f"UNROLL_{index.name.upper()}", steps)
