@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
-from kdsl.schedules.nest.hazards import conflicts
+from kdsl.schedules.nest.hazards import conflicts, reads_scratch
 from kdsl.schedules.nest.selection import shared_reach, suited
 from kdsl.schedules.plan import Fusion, is_part, part_of, strided
 from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
@@ -64,9 +64,9 @@ def fuse_equations(
 ) -> list[Fusion]:
     """With `fuse`, equations that share any index of their grids share a launch; without, they must share all."""
     groups: list[tuple[list[Equation], set[Index]]] = []
-    for equation in sorted(equations, key=lambda each: (_reads_scratch(each, equations), each.target.role == "inout")):
+    for equation in sorted(equations, key=lambda each: (reads_scratch(each, equations), each.target.role == "inout")):
         own = natural_grid(equation)
-        ready = max((at + 1 for at, (members, _) in enumerate(groups) if _reads_scratch(equation, members)), default=0)
+        ready = max((at + 1 for at, (members, _) in enumerate(groups) if reads_scratch(equation, members)), default=0)
         for members, grid in groups[ready:]:
             # A part picks the tiles of a loop, so it cannot leave the grid.
             fusible = fuse and own & grid and not any(map(is_part, own ^ grid))
@@ -88,11 +88,6 @@ def fuse_equations(
             fusion = split_over_programs(fusion, (ragged,), rewriter)
         fusions.append(fusion)
     return fusions
-
-
-def _reads_scratch(reader: Equation, writers: Iterable[Equation]) -> bool:
-    scratch = {each.target for each in writers if each.target.role == "scratch"}
-    return bool(scratch) and any(load.tensor in scratch for load in loads_in(*reader.expressions))
 
 
 def split_over_programs(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:

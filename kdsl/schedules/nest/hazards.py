@@ -1,15 +1,16 @@
-"""Whether fusions keep the promise that every read sees memory as it was on entry.
+"""Whether every read of some fusions sees memory as it was on entry, and scratch once it is complete.
 
 Within a program, all loads of a tile come before a barrier and all its stores after. Loops that only reduce
 come before loops that store. What is left to check is other programs, later iterations and later launches.
 """
 
 import functools
+from collections.abc import Iterable
 
 from kdsl.schedules.plan import Fusion, Strided
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.aliasing import shared_indices
-from kdsl.semantics.expr import Index, reducers_in, walk
+from kdsl.semantics.expr import Index, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Equations
@@ -34,8 +35,16 @@ def _conflicts(reader: Equation, writer: Equation, prover: Prover) -> tuple[Conf
     return tuple(found)
 
 
+def reads_scratch(reader: Equation, writers: Iterable[Equation]) -> bool:
+    scratch = {each.target for each in writers if each.target.role == "scratch"}
+    return bool(scratch) and any(load.tensor in scratch for load in loads_in(*reader.expressions))
+
+
 def is_race_free(fusions: tuple[Fusion, ...], prover: Prover) -> bool:
     for position, fusion in enumerate(fusions):
+        unfinished = [each for later in fusions[position:] for each in later.equations]
+        if any(reads_scratch(each, (other for other in unfinished if other is not each)) for each in fusion.equations):
+            return False
         if any(conflicts(later.equations, fusion.equations, prover) for later in fusions[position + 1 :]):
             return False
         found = conflicts(fusion.equations, fusion.equations, prover)

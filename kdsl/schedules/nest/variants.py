@@ -10,7 +10,7 @@ from kdsl.schedules.nest.blocking import blocked
 from kdsl.schedules.nest.components import by_components
 from kdsl.schedules.nest.extents import grid_rows
 from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
-from kdsl.schedules.nest.hazards import conflicts, is_race_free
+from kdsl.schedules.nest.hazards import conflicts, is_race_free, reads_scratch
 from kdsl.schedules.nest.regrouping import with_shared_runs
 from kdsl.schedules.nest.taps import taps_of
 from kdsl.schedules.nest.tokens import over_tokens, segments_in
@@ -229,6 +229,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     if any(inner in alike for each in alike for inner in walk(*each.children)):
         return None
     by_rows = (each for each in equations if natural_grid(each).issuperset(column.indices))
+    by_rows = (each for each in by_rows if not reads_scratch(each, equations))  # as the totals of a `+=` are
     along = tuple(each for each in by_rows if set(alike).isdisjoint(walk(*each.expressions)))
     partials, rest = splits.Partials(rewriter), tuple(each for each in equations if each not in along)
     rest = splits.with_merges(set(alike), rest, partials, rewriter, stores_totals=False)

@@ -63,6 +63,16 @@ def test_each_lane_of_a_softmax_down_columns_may_have_only_infinities(build, dev
     check(trial, device, {"variant": "looped", "tile.d": 4})
 
 
+def test_the_totals_of_a_scatter_are_rounded_after_the_launch_that_adds_them_up(build, device):
+    built = build("""
+        kernel f(x: bf16[M, N], to: i32[N] in 0..N) -> (y: bf16[M, N], total: f32[N]):
+            y[m, to[n]] += x[m, n]
+            total[n] = sum(m: x[m, n])
+    """)
+    inputs = {"x": torch.randn(7, 5).bfloat16(), "to": torch.tensor([1, 1, 0, 4, 1], dtype=torch.int32)}
+    assert "columns" in built.check("f", on(device, inputs))
+
+
 def test_max_pooling_saves_its_picks_and_gives_a_tie_to_the_first(build, device):
     built = build("""
         kernel pool(x: f32[C, H, W]) -> (y: f32[C, (H + 1) // 2, (W + 1) // 2]):
