@@ -22,7 +22,7 @@ from kdsl.semantics.guards import when_used
 MERGE_TILE, MERGE_WIDTH = 4096, 32
 _SMALL_TILE = 512
 _NARROW, _MEDIUM = 64, 256  # along a contiguous index, of which the first is a cache line or two
-_SHARING_ROWS = 16
+_SHARING_ROWS, _LONG_SORT = 16, 1024
 _PLACES = 128  # one for each thread of four warps
 _LONG_TILES, _LONG_HEAVY_TILES = (8192, 16384, 32768), (4096, 8192)
 _EASY_ROW, _LONGEST_HELD_ROW, _LARGEST_HELD_PLANE = 8192, 16384, 32768
@@ -234,7 +234,8 @@ def warp_counts(launches: list[Launch]) -> tuple[Formula, ...]:
             fewer = where(peeling.vector > 1, usual, fewer)  # those loads take a register for each element
         return where(gpu.tile < ELEMENTS, fewer, usual), fewer
     if ordered_indices(fusion):  # each of its many steps crosses the warps
-        return usual, fit(16, ELEMENTS // 512), fewer
+        most = where(ELEMENTS >= _LONG_SORT, fit(16, ELEMENTS // 64), usual)  # a lone long sort is bound by latency
+        return usual, fit(16, ELEMENTS // 512), fewer, most
     if not _is_light(launch):
         if (column := column_length(fusion, launch.tiling)) is None:
             return (usual, where(gpu.tile // 2 >= ELEMENTS, fewer, usual)) if fusion.reducers else (usual,)
@@ -267,8 +268,11 @@ def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
 
 def _has_awkward_rows(flat: Arrangement) -> Formula:
     """Whether the rows that it joins are too short for a vector, or would leave a tile partly empty."""
+    first = flat.fusions[0]
+    is_plain = not first.reducers and all(each.axes.issubset(each.subscripts) for each in first.accesses)
+    tile = gpu.tile if is_plain else _NARROW  # with no gathers to pay for, any idle lane is a loss
     lengths = (run[-1].hi for run in flat.runs)
-    return build.any_of(~divides(fit(_NARROW, maximum(16, 2 * length - 1)), length) for length in lengths)
+    return build.any_of(~divides(fit(tile, maximum(16, 2 * length - 1)), length) for length in lengths)
 
 
 def _has_a_chance(arrangement: Arrangement, launches: list[Launch]) -> Formula:
