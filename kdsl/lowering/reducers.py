@@ -193,7 +193,7 @@ class _OnlineSoftmax(Accumulator):
             builder.assign(acc, acc * rescale + term)
 
     def finish(self, scope: Scope) -> None:
-        row_max = self.carries[0].value
+        row_max: Value = self.carries[0].value
         if self._by_lane:
             lanes, row_max = (
                 row_max,

@@ -338,5 +338,5 @@ def _when_to_split(unsplit: tuple[Fusion, ...]) -> Formula:
 
 def _looped_points(fusion: Fusion, tiling: Tiling) -> Formula:
     """The most that one value has along the indices that a program loops over."""
-    looped = {index for binder in (*fusion.equations, *fusion.reducers) for index in fusion.looped(binder)}
+    looped = set[Index]().union(*map(fusion.looped, fusion.equations), *map(fusion.looped, fusion.reducers))
     return largest(likely_points(filter(looped.__contains__, each), fusion) for each in tiling.footprints)

@@ -87,7 +87,7 @@ def _nearby_runs(access: Load, steps: dict[int, Index], launch: Launch) -> Itera
     rank, tensor = len(access.subscripts), access.tensor
     if isinstance(last, Const) and rank > 1 and tensor.shape[-1] in _SHORT_ROWS and rank - 2 in steps:
         yield tile_fill(steps[rank - 2], launch) / tensor.shape[-1]
-    elif rank == 1 and loads_in(last) and isinstance(size := tensor.shape[0], Const) and size.value <= _TINY_TABLE:
+    elif rank == 1 and loads_in(last) and isinstance(size := tensor.shape[0], Const) and int(size.value) <= _TINY_TABLE:
         yield tile_elements(access, launch)
 
 
