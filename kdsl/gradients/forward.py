@@ -55,8 +55,8 @@ class Forward:
         self.totals = [logsumexp_of(each) for each in self.reducers if each.kind == "attend"]
         self.stores = [each for each in self.equations if not isinstance(each.target, State)]
         self.pools = {each: _first_place(each) for each in self.reducers if _is_max_pooling(each)}
-        self.picks = {picked_by(each): each for each in self.reducers if isinstance(each, Selection)}
-        self.picks |= {place: each for each, place in self.pools.items()}
+        self.picks = {place: each for each, place in self.pools.items()}
+        self.picks |= {picked_by(each): each for each in self.reducers if isinstance(each, Selection)}
         declared = (*kernel.type_variables, *kernel.parameters, *(each.target for each in equations))
         self.taken = {*map(python_name, kernel.sizes), *(python_name(each.name) for each in declared)}
 
@@ -142,7 +142,10 @@ def _is_max_pooling(node: Reduce) -> bool:
 
 
 def place_in_window(pool: Reduce) -> Expr:
-    return functools.reduce(lambda place, each: place * build.length(each) + (each - each.lo), pool.indices, ZERO)
+    place: Expr = ZERO
+    for index in pool.indices:
+        place = place * build.length(index) + (index - index.lo)
+    return place
 
 
 def _first_place(pool: Reduce) -> Expr:
